@@ -5,7 +5,16 @@ import torch
 from torch.nn import Parameter
 from torch.testing import assert_close
 
-from helpers import RULES, assert_same, copies, give_gradients, parameters, snapshot, train
+from helpers import (
+    RULES,
+    assert_same,
+    copies,
+    give_gradients,
+    parameters,
+    snapshot,
+    through_a_file,
+    train,
+)
 from stepwell import optim
 
 HALVES = [torch.bfloat16, torch.float16]
@@ -125,3 +134,40 @@ def test_state_dtype_is_by_group_and_may_change():
 def test_master_weight_wants_one_of_the_optimizers_parameters():
     with pytest.raises(ValueError, match="not a parameter of this optimizer"):
         optim.SGD(parameters(1)).master_weight(torch.zeros(1))
+
+
+@pytest.mark.filterwarnings("ignore:Optimizer.load_state_dict currently casts")
+@pytest.mark.parametrize("how", ["live", "weights first", "state first", "exact weights"])
+@pytest.mark.parametrize("wide", [torch.float32, torch.float64])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("name", ["SGD", "AdamW"])
+def test_masters_survive_a_move_to_wider_weights(name, dtype, wide, how):
+    (p,) = parameters((9, 11), dtype=dtype)
+    optimizer = getattr(optim, name)([p], lr=1e-5)
+    train(optimizer, 3)
+    master, saved = optimizer.master_weight(p).to(wide), through_a_file(optimizer.state_dict())
+    weights = master if how == "exact weights" else p.detach().to(wide)
+    assert not torch.equal(master, p.to(wide))
+    if how == "live":
+        p.data, p.grad = weights, None
+    else:
+        p = Parameter(weights * (how != "state first"))
+        optimizer = getattr(optim, name)([p])
+        optimizer.load_state_dict(saved)
+        p.data.copy_(weights)
+    assert_same(optimizer.master_weight(p), master)
+
+    oracle = getattr(torch.optim, name)([twin := Parameter(master.clone())])
+    oracle.load_state_dict(saved)
+    for each in (optimizer, oracle):
+        train(each, 2, first=3)
+    assert_close(p, twin, rtol=3e-7, atol=1e-9)
+    assert not {"master_weight", "master_remainder"} & set(optimizer.state[p])
+
+
+def test_masters_of_the_other_16_bit_type_are_dropped_with_a_warning():
+    first = optim.AdamW(params := parameters((9,), dtype=torch.bfloat16))
+    train(first, 1)
+    second = optim.AdamW(copies(params, torch.float16))
+    with pytest.warns(UserWarning, match="masters are of another 16-bit type"):
+        second.load_state_dict(first.state_dict())

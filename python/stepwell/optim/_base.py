@@ -12,8 +12,16 @@ from torch.optim.optimizer import ParamsT
 
 from stepwell import _native
 from stepwell._process_groups import is_running
-from stepwell._tensors import local, readable
-from stepwell.optim import _checkpoint, _grad_scaler, _options, _ranks, _state, _warnings, _zero
+from stepwell.optim import (
+    _checkpoint,
+    _grad_scaler,
+    _options,
+    _pytorch_tools,
+    _ranks,
+    _stored_masters,
+    _warnings,
+    _zero,
+)
 from stepwell.optim._bookkeeping import Bookkeeping
 from stepwell.optim._call import Call
 from stepwell.optim._options import Group, Options, require
@@ -75,8 +83,8 @@ class Optimizer(torch.optim.Optimizer):
             self._stepper = _native.Stepper(_options.STATE_DTYPES)
         self._status: Status = getattr(self, "_status", Status()).restarted(self.param_groups)
         self._books.skips_warned_of = self._status.skipped_streak
-        if is_running():
-            _zero.watch_for_wrapper(self)
+        self._leftover_masters = _stored_masters.LeftoverMasters()
+        _pytorch_tools.watch(self)
 
     # What subclasses define.
 
@@ -153,12 +161,15 @@ class Optimizer(torch.optim.Optimizer):
                 for index, owner in enumerate(owners):
                     owner._check_before_step(index, groups[index])
                 _warnings.warn_if_unscaled(groups, books)
+                self._leftover_masters.move_into_weights(self.state)
                 self._stepper.step(groups, call.rules, self.state, status, call)
             except Exception:
                 if call.ranks and not call.ranks.has_added_up:
                     call.ranks.report_failure(groups)
                 raise
             books.groups_as_built = None
+            if call.pending_writes:
+                self._leftover_masters.state_has_changed()
         for team in call.teams:
             team._after_step()
         if scaler:
@@ -223,16 +234,7 @@ class Optimizer(torch.optim.Optimizer):
     def master_weight(self, p: Tensor) -> Tensor:
         """A new tensor with the fp32 value of a 16-bit weight. Other weights are just copied."""
         with self._books.lock:
-            index = self._books.group_index_of(p, self.param_groups)
-            weight = readable("master_weight: the weight", local(p))
-            if p.dtype not in (torch.bfloat16, torch.float16):
-                return p.detach().clone()
-            spec = self._state_spec(index, self.param_groups[index], p)
-            value = torch.empty_like(p, dtype=torch.float32)
-            _native.read_master(
-                weight, _state.master_of(self.state.get(p, {}), spec, p), local(value)
-            )
-            return value
+            return _stored_masters.master_weight(self, p)
 
     # Saving, copying and loading.
 
@@ -267,62 +269,10 @@ class Optimizer(torch.optim.Optimizer):
         """
         self._refuse_if_member("state_dict()")
         with self._books.lock:
-            self._bring_groups_up_to_date()
-            state_dict = super().state_dict()
-            _checkpoint.make_portable(state_dict, self.param_groups, self._state_spec)
-            stepping = self._books.stepping_thread
-            if stepping is not threading.current_thread() and stepping.is_alive():
-                state_dict = _checkpoint.copied(state_dict)
-            return state_dict
+            return _checkpoint.save(self)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Copies state from this optimizer or torch.optim's, converted to our `state_dtype`."""
         self._refuse_if_member("load_state_dict()")
         with self._books.lock:
-            if self._stepper.busy:
-                raise RuntimeError("load_state_dict() cannot run within step()")
-            try:
-                _checkpoint.load(self, state_dict, self._convert_checkpoint)
-            finally:
-                self._books.loaded_state = {}
-
-    def _merged_groups(self, live: list[Group], saved_groups: list[Group]) -> list[Group]:
-        """The groups that a load gives. It checks them."""
-        off = {name for name in ("max_grad_norm", "loss_scale") if not live[0][name]}
-        groups = []
-        for owner, own, saved in zip(self._owners(), live, saved_groups, strict=True):
-            owner._check_is_own_group(saved)
-            merged = _checkpoint.merge_group(own, saved, turned_off=off & self._given_options)
-            groups.append(owner.defaults | merged)
-            owner._complete_loaded_group(groups[-1])
-        self._check(groups)
-        if "loss_scale" in off and groups[0]["loss_scale"] is not None:
-            self._books.loss_scale_is_unclaimed = True
-        return groups
-
-    def _convert_checkpoint(
-        self, saved_groups: list[Group], saved_state: dict[Any, Any]
-    ) -> list[Group]:
-        live = self.param_groups
-        groups = self._merged_groups(live, saved_groups)
-        call = self._call("load_state_dict", groups)
-        members = [
-            (index, key, param)
-            for index, group in enumerate(groups)
-            for key, param in zip(group["params"], live[index]["params"], strict=True)
-        ]
-        self._books.loaded_state = {
-            param: call.conformed_state(id_, index, param, given)
-            for id_, (index, key, param) in enumerate(members)
-            if (given := saved_state.pop(key, None))
-        }
-        return groups
-
-    def _check_is_own_group(self, saved: Group) -> None:
-        foreign = [key for key in self._foreign_keys if key in saved]
-        if foreign or self._identifying_key not in saved:
-            found = repr(foreign[0]) if foreign else f"no {self._identifying_key!r}"
-            raise ValueError(
-                f"load_state_dict: the groups have {found}, so this is not a checkpoint of "
-                f"{type(self).__name__}"
-            )
+            _checkpoint.load(self, state_dict)

@@ -101,6 +101,13 @@ class Call:
                     f"load_state_dict: the checkpoint has steps but no {lost}, which starts afresh",
                     stacklevel=1,
                 )
+            if _state.loses_master(given, spec):
+                warnings.warn(
+                    f"{self._operation}: the masters are of another 16-bit type than {param.dtype}"
+                    ", and are dropped; to keep them, save master_state_dict() and pass it to "
+                    "load_master_state_dict()",
+                    stacklevel=1,
+                )
             return _state.conform(given, param, spec, own=self._state.get(param, {}))
         except ValueError as error:
             raise ValueError(f"{self._operation}: {self.name(id_)}: {error}") from None

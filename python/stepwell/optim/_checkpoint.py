@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import threading
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -16,6 +17,9 @@ from stepwell._tensors import is_dtensor
 from stepwell.optim import _options, _state
 from stepwell.optim._options import Group
 from stepwell.optim._state import State
+
+if TYPE_CHECKING:
+    from stepwell.optim._base import Optimizer
 
 StateDict = dict[str, Any]
 _SpecOf = Callable[[int, Group, Tensor], StateSpec]
@@ -40,26 +44,75 @@ def merge_group(live: Group, saved: Group, turned_off: Collection[str]) -> Group
     return merged
 
 
-def load(
-    optimizer: torch.optim.Optimizer,
-    state_dict: StateDict,
-    convert: Callable[[list[Group], dict[Any, Any]], list[Group]],
-) -> None:
+def _check_is_own_group(owner: Optimizer, saved: Group) -> None:
+    foreign = [key for key in owner._foreign_keys if key in saved]
+    if foreign or owner._identifying_key not in saved:
+        found = repr(foreign[0]) if foreign else f"no {owner._identifying_key!r}"
+        raise ValueError(
+            f"load_state_dict: the groups have {found}, so this is not a checkpoint of "
+            f"{type(owner).__name__}"
+        )
+
+
+def merged_groups(
+    optimizer: Optimizer, live: list[Group], saved_groups: list[Group]
+) -> list[Group]:
+    """The groups that a load gives. It checks them."""
+    off = {name for name in ("max_grad_norm", "loss_scale") if not live[0][name]}
+    groups = []
+    for owner, own, saved in zip(optimizer._owners(), live, saved_groups, strict=True):
+        _check_is_own_group(owner, saved)
+        merged = merge_group(own, saved, turned_off=off & optimizer._given_options)
+        groups.append(owner.defaults | merged)
+        owner._complete_loaded_group(groups[-1])
+    optimizer._check(groups)
+    if "loss_scale" in off and groups[0]["loss_scale"] is not None:
+        optimizer._books.loss_scale_is_unclaimed = True
+    return groups
+
+
+def _convert(optimizer: Optimizer, checkpoint: StateDict) -> StateDict:
+    """Takes the parameters' state out of a checkpoint, and leaves it in `loaded_state`."""
+    live, saved = optimizer.param_groups, checkpoint["param_groups"]
+    if [len(group["params"]) for group in live] != [len(group["params"]) for group in saved]:
+        return checkpoint  # PyTorch's loader refuses it.
+    groups, rest = merged_groups(optimizer, live, saved), dict(checkpoint["state"])
+    call = optimizer._call("load_state_dict", groups)
+    members = [
+        (index, key, param)
+        for index, group in enumerate(groups)
+        for key, param in zip(group["params"], live[index]["params"], strict=True)
+    ]
+    optimizer._books.loaded_state = {
+        param: call.conformed_state(id_, index, param, given)
+        for id_, (index, key, param) in enumerate(members)
+        if (given := rest.pop(key, None))
+    }
+    return checkpoint | {"param_groups": groups, "state": rest}
+
+
+def load(optimizer: Optimizer, state_dict: StateDict) -> None:
     """Runs PyTorch's loader, and so the user's hooks, but keeps the parameters' state out of it.
 
-    PyTorch would cast all state to the parameter's dtype. So `convert(groups, state)` takes the
-    parameters' entries out of the state first, and returns the new groups.
+    PyTorch would cast all state to the parameter's dtype.
     """
+    if optimizer._stepper.busy:
+        raise RuntimeError("load_state_dict() cannot run within step()")
+    try:
+        with optimizer.register_load_state_dict_pre_hook(_convert):  # type: ignore[arg-type]
+            torch.optim.Optimizer.load_state_dict(optimizer, state_dict)
+    finally:
+        optimizer._books.loaded_state = {}
 
-    def before(_: object, checkpoint: StateDict) -> StateDict:
-        live, saved = optimizer.param_groups, checkpoint["param_groups"]
-        if [len(group["params"]) for group in live] != [len(group["params"]) for group in saved]:
-            return checkpoint  # PyTorch's loader refuses it.
-        rest = dict(checkpoint["state"])
-        return checkpoint | {"param_groups": convert(saved, rest), "state": rest}
 
-    with optimizer.register_load_state_dict_pre_hook(before):
-        torch.optim.Optimizer.load_state_dict(optimizer, state_dict)
+def save(optimizer: Optimizer) -> StateDict:
+    optimizer._bring_groups_up_to_date()
+    state_dict = torch.optim.Optimizer.state_dict(optimizer)
+    make_portable(state_dict, optimizer.param_groups, optimizer._state_spec)
+    stepping = optimizer._books.stepping_thread
+    if stepping is not threading.current_thread() and stepping.is_alive():
+        state_dict = copied(state_dict)
+    return state_dict
 
 
 @dataclasses.dataclass(eq=False)

@@ -67,14 +67,24 @@ def widened_keys(state: Mapping[str, Any]) -> dict[str, tuple[str, str]]:
     return {name + wide: (name + narrow, name + SCALES_SUFFIX) for name in names}
 
 
-def master_of(state: Mapping[str, Any], spec: StateSpec, param: Tensor) -> Tensor | None:
-    """This rank's part of the stored master. None if a cast has destroyed its meaning."""
-    key = _MASTER_KEYS.get(spec.master_dtype, "")
-    master, dtype = state.get(key), spec.master_dtype
-    if not isinstance(master, Tensor):
-        return None
-    widened = master.dtype == torch.int32 and dtype == DType.int16  # By _checkpoint.make_portable.
-    if not widened and master.dtype != _torch_dtype(dtype):
+def leftover_master(state: Mapping[str, Any], param: Tensor) -> DType:
+    """The type of the master that an fp32 or fp64 weight has from when it was 16-bit, or none."""
+    is_wide = param.dtype in (torch.float32, torch.float64)
+    found = (dtype for dtype, key in _MASTER_KEYS.items() if is_wide and key in state)
+    return next(found, DType.none)
+
+
+def loses_master(state: Mapping[str, Any], spec: StateSpec) -> bool:
+    """Whether `state` has the master of a bf16 weight and `spec` an fp16 one's, or the reverse."""
+    key = _MASTER_KEYS.get(spec.master_dtype)
+    return bool(key and key not in state and MASTER_KEYS & state.keys())
+
+
+def master_of(state: Mapping[str, Any], dtype: DType, param: Tensor) -> Tensor | None:
+    """This rank's part of the master of this type. None if a cast has destroyed its meaning."""
+    key = _MASTER_KEYS.get(dtype, "")
+    master = state.get(key)
+    if not isinstance(master, Tensor) or master.dtype in (torch.bfloat16, torch.float16):
         return None
     return _local_values(key, master, param).to(_torch_dtype(dtype))
 
@@ -220,13 +230,14 @@ def conform(
     for moment, found in zip(spec.moments, moments, strict=True):
         new |= _conform_moment(moment, found, param, own)
 
-    if key := _MASTER_KEYS.get(spec.master_dtype):
-        master = master_of(rest, spec, param)
-        if _is_own(master, own.get(key), _torch_dtype(spec.master_dtype)):
+    dtype = leftover_master(rest, param) if spec.master_dtype == DType.none else spec.master_dtype
+    if key := _MASTER_KEYS.get(dtype):
+        master = master_of(rest, dtype, param)
+        if _is_own(master, own.get(key), _torch_dtype(dtype)):
             new[key] = own[key]
         else:
             # Zeros are a fresh master of either kind: the live weight wins where they disagree.
-            new[key] = _empty_like(param, spec.master_dtype).zero_()
+            new[key] = _empty_like(param, dtype).zero_()
             if master is not None:
                 local(new[key]).copy_(master)
     return new | {key: value for key, value in rest.items() if key not in _MASTER_KEYS.values()}

@@ -12,7 +12,7 @@ from typing import Any
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from stepwell._tensors import LINK
-from stepwell.optim import _options
+from stepwell.optim import _checkpoint, _options
 
 _OPTIONS = _options.DEFAULTS.keys() - {"process_group"}
 
@@ -26,7 +26,8 @@ def restore_options(inner: Any) -> None:
     if built is None or len(built) != len(groups):
         return
     if groups[0].get("dynamic_scale") is not built[0]["dynamic_scale"]:
-        for group, merged in zip(groups, inner._merged_groups(built, groups), strict=True):
+        loaded = _checkpoint.merged_groups(inner, built, groups)
+        for group, merged in zip(groups, loaded, strict=True):
             group.update({name: merged[name] for name in _OPTIONS})
         inner._books.groups_as_built, inner._books.has_restored_options = None, True
 
@@ -44,6 +45,7 @@ def _before_any_step(outer: Any, *_: object) -> None:
             "optimizer of its own"
         )
     restore_options(inner)
+    inner._leftover_masters.state_has_changed()  # A load may have written it.
     if inner._books.has_restored_options:
         inner._books.has_restored_options = False
         for own, copy in zip(inner.param_groups, outer.param_groups, strict=True):
