@@ -3,7 +3,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "importer.h"
-#include "stepwell/step.h"
+#include "stepwell/internal/step.h"
 
 namespace stepwell::python {
 namespace {
@@ -59,6 +59,15 @@ void bind_state(nb::module_& module) {
         read_master(views[0], views[1], views[2], importer.context());
       },
       "weight"_a, "master"_a.none(), "out"_a);
+  module.def(
+      "split_master",
+      [](nb::handle value, nb::handle weight, nb::handle master) {
+        Importer importer;
+        detail::split_master(importer.view(value, named("the value")),
+                             importer.view(weight, named("the weight")),
+                             importer.view(master, named("the master")));
+      },
+      "value"_a, "weight"_a, "master"_a);
 
   module.def(
       "convert_moment",

@@ -63,9 +63,10 @@ class Stepper {
  public:
   explicit Stepper(nb::dict state_dtypes) : state_dtypes_(std::move(state_dtypes)) {}
 
-  /// `rules` names the rule of each group.
-  void step(const nb::list& group_dicts, const std::vector<std::string>& rules, nb::handle state,
-            nb::handle status, nb::handle call) {
+  /// `rules` names the rule of each group. `limit` clips as `max_grad_norm` does, on top of it.
+  /// Returns whether there was any gradient.
+  bool step(const nb::list& group_dicts, const std::vector<std::string>& rules, nb::handle state,
+            nb::handle status, nb::handle call, std::optional<double> limit) {
     if (!PyDict_Check(state.ptr())) throw nb::type_error("an optimizer's state must be a dict");
     if (busy_) throw std::runtime_error("step() is already running on this optimizer");
     busy_ = true;
@@ -75,6 +76,7 @@ class Stepper {
     if (adopt_carried(nb::cast<nb::dict>(group_dicts[0]), own_status))
       status.attr("send_to_device")();
     StepOptions options = read_options(group_dicts);
+    if (limit) options.max_grad_norm = std::min(options.max_grad_norm.value_or(*limit), *limit);
 
     const nb::object ranks = call.attr("ranks");
     Reader reader(cache_, state, call, ranks);
@@ -113,6 +115,7 @@ class Stepper {
     publish_carried(own_status, group_dicts);
     for (const nb::handle write : pending) write();
     if (wrote) bump_versions_(reader.prefetch_updated());
+    return !reader.parameters().empty() || !reader.tables().empty();
   }
 
   /// Waits for the GPU that holds the status, and brings the status up to date.
@@ -195,7 +198,8 @@ void bind_stepper(nb::module_& module) {
 
   nb::class_<Stepper>(module, "Stepper")
       .def(nb::init<nb::dict>(), "state_dtypes"_a)
-      .def("step", &Stepper::step, "groups"_a, "rules"_a, "state"_a, "status"_a, "call"_a)
+      .def("step", &Stepper::step, "groups"_a, "rules"_a, "state"_a, "status"_a, "call"_a,
+           "limit"_a.none())
       .def("fetch_status", &Stepper::fetch_status, "status"_a)
       .def("raise_gpu_fault", &Stepper::raise_gpu_fault)
       .def("check", &Stepper::check, "groups"_a, "rules"_a)

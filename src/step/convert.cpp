@@ -1,8 +1,8 @@
-// Copies between formats outside a step: reading a master out, and changing a moment's encoding.
+// Copies between formats outside a step: a master in and out, and a moment to another encoding.
 #include "plan/layout.h"
 #include "plan/overlap.h"
 #include "step/devices.h"
-#include "stepwell/step.h"
+#include "stepwell/internal/step.h"
 
 namespace stepwell {
 namespace {
@@ -60,6 +60,19 @@ void read_master(const TensorView& weight, const TensorView& master, const Tenso
   }
   copy_between(call, {"weight", weight, master, trained_format(weight.dtype(), bool(master))},
                {"out", out, {}, plain_format(DType::float32)}, cpu::kWeight, context);
+}
+
+void detail::split_master(const TensorView& value, const TensorView& weight,
+                          const TensorView& master) {
+  const Call call{"split_master", nullptr};
+  check_dtype(call, {"value"}, value, DType::float32);
+  check_memory(call, {"value"}, value, Access::read, Device{});
+  check_dtype(call, {"weight"}, weight, DType::bfloat16, DType::float16);
+  check_memory(call, {"master"}, master, Access::write, Device{});
+  check_dtype(call, {"master"}, master, master_dtype(weight.dtype()));
+  check_shape(call, {"master"}, master, weight);
+  copy_between(call, {"value", value, {}, plain_format(DType::float32)},
+               {"weight", weight, master, trained_format(weight.dtype(), true)}, cpu::kWeight, {});
 }
 
 void convert_moment(const MomentSpec& spec, const Moment& from, const Moment& to,

@@ -64,5 +64,9 @@ void step(std::span<const Parameter> parameters, std::span<const Group> groups,
           const StepOptions& options, StepStatus& status, const Context& context,
           const StepExtras& extras);
 
+/// The inverse of read_master(), for tensors on the CPU: stores a float32 `value` as a 16-bit
+/// weight and its master, as a step would.
+void split_master(const TensorView& value, const TensorView& weight, const TensorView& master);
+
 }  // namespace detail
 }  // namespace stepwell

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, overload
 
 import torch
@@ -15,6 +15,7 @@ from stepwell._process_groups import is_running
 from stepwell.optim import (
     _checkpoint,
     _grad_scaler,
+    _masters,
     _options,
     _pytorch_tools,
     _ranks,
@@ -75,6 +76,16 @@ class Optimizer(torch.optim.Optimizer):
         self._process_group = options.pop("process_group")
         _options.normalize(options)
         return options
+
+    def _set_options(self, options: Group) -> None:
+        """Changes options in all groups, as if the constructor had been given them."""
+        changes = {name: value for name, value in options.items() if name != "process_group"}
+        _options.normalize(changes)
+        self._check([group | changes for group in self.param_groups])
+        for holder in (self.defaults, *self.param_groups):
+            holder.update(changes)
+        self._process_group = options.get("process_group", self._process_group)
+        self._given_options |= options.keys()
 
     def _start(self) -> None:
         """Runs whenever the groups are new: after construction, copying and loading."""
@@ -154,15 +165,18 @@ class Optimizer(torch.optim.Optimizer):
             if books.loss_scale_is_unclaimed:
                 _warnings.drop_unclaimed_loss_scale(groups, books)
             scaler = call.grad_scaler = _grad_scaler.facts(self)
+            limit, books.trainer_limit = books.trainer_limit, None
             if self._process_group or is_running():
-                unchecked = bool(scaler and scaler.has_unchecked_tables)
-                call.ranks = _ranks.join(groups, self._process_group, books.fsdp_groups, unchecked)
+                measures = bool(limit or (scaler and scaler.has_unchecked_tables))
+                call.ranks = _ranks.join(groups, self._process_group, books.fsdp_groups, measures)
             try:
                 for index, owner in enumerate(owners):
                     owner._check_before_step(index, groups[index])
                 _warnings.warn_if_unscaled(groups, books)
                 self._leftover_masters.move_into_weights(self.state)
-                self._stepper.step(groups, call.rules, self.state, status, call)
+                any_gradient = self._stepper.step(
+                    groups, call.rules, self.state, status, call, limit
+                )
             except Exception:
                 if call.ranks and not call.ranks.has_added_up:
                     call.ranks.report_failure(groups)
@@ -174,6 +188,8 @@ class Optimizer(torch.optim.Optimizer):
             team._after_step()
         if scaler:
             _grad_scaler.report_overflow_of_rows(self, scaler, status.skipped)
+        if not any_gradient:
+            _warnings.warn_if_replaced(groups, books)
         _warnings.warn_of_long_skips(groups, books, status, call.name)
 
     # The loss scale and the reports. torch.compile must not see their numbers, as it would compile
@@ -235,6 +251,23 @@ class Optimizer(torch.optim.Optimizer):
         """A new tensor with the fp32 value of a 16-bit weight. Other weights are just copied."""
         with self._books.lock:
             return _stored_masters.master_weight(self, p)
+
+    def master_state_dict(self, model: torch.nn.Module) -> dict[str, Any]:
+        """`model.state_dict()`, with the fp32 value of each 16-bit weight."""
+        self._refuse_if_member("master_state_dict()")
+        with self._books.lock:
+            return _masters.weights_of("master_state_dict", self, model, self._master_or_itself)
+
+    def _master_or_itself(self, p: Tensor) -> Tensor:
+        return self.master_weight(p) if p.element_size() == 2 else p.detach()
+
+    def load_master_state_dict(
+        self, model: torch.nn.Module, weights: Mapping[str, Any], strict: bool = True
+    ) -> None:
+        """As `model.load_state_dict`, but the masters keep the bits that 16-bit weights lack."""
+        self._refuse_if_member("load_master_state_dict()")
+        with self._books.lock:
+            _masters.load(self, model, weights, strict)
 
     # Saving, copying and loading.
 

@@ -27,6 +27,10 @@ class Bookkeeping:
     # If a step finds it so, the user has dropped loss scaling, and it is turned off.
     loss_scale_is_unclaimed: bool = False
 
+    # The norm at which an attached trainer wants the next step to clip; infinity only measures it.
+    trainer_limit: float | None = None
+
+    steps_without_gradients: int = 0
     has_warned_of_scale: bool = False
     skips_warned_of: int = 0  # The length of the run of skips at the last warning.
 

@@ -147,11 +147,11 @@ def join(
     groups: Sequence[Group],
     given: dist.ProcessGroup | None,
     known: FsdpGroups,
-    skips_for_tables: bool,
+    must_measure: bool,
 ) -> Ranks | None:
     """Starts a step on all ranks. Returns those that share its norm, or None if it needs none.
 
-    `skips_for_tables` says that the step skips on non-finite gradients, whatever its options say.
+    `must_measure` says that the step takes the norm, whatever its options say.
     """
     params = [p for group in groups for p in group["params"] if p.requires_grad]
     handles = [p for p in params if hasattr(p, LINK)]
@@ -160,7 +160,7 @@ def join(
         _exchange_table_gradients(sharded)
 
     options = groups[0]
-    skips = skips_for_tables or options["skip_nonfinite"]
+    skips = must_measure or options["skip_nonfinite"]
     if not (
         sharded or options["max_grad_norm"] or skips or (options["loss_scale"] and skips is None)
     ):

@@ -1,9 +1,12 @@
 """Warnings for training that runs, but probably not as the user meant."""
 
+import gc
 import warnings
 from collections.abc import Callable
 
 from torch import Tensor
+from torch.nn import Module
+from torch.nn.parameter import is_lazy
 
 from stepwell._tensors import local
 from stepwell.optim._bookkeeping import Bookkeeping
@@ -44,6 +47,33 @@ def warn_if_unscaled(groups: list[Group], books: Bookkeeping) -> None:
         warnings.warn(
             "step() divides gradients by loss_scale, but scale() has not been called; "
             "use optimizer.scale(loss).backward()",
+            stacklevel=1,
+        )
+
+
+def warn_if_replaced(groups: list[Group], books: Bookkeeping) -> None:
+    """After a step without any gradient, warns if models have given up the optimizer's parameters.
+
+    Such a step may be meant, and a parameter does not know its module. So this searches all of
+    Python's objects, which takes up to a second, and does so only when the count has doubled.
+    """
+    count = books.steps_without_gradients = books.steps_without_gradients + 1
+    own = [p for group in groups for p in group["params"] if p.requires_grad]
+    if count & (count - 1) or not own:
+        return
+    modules = (each for each in gc.get_objects() if issubclass(type(each), Module))
+    built = (module for module in modules if "training" in vars(module))
+    held = [p for module in built for p in Module.parameters(module, recurse=False)]
+    shapes = {p.shape for p in own if not is_lazy(p)}
+    if set(map(id, held)).isdisjoint(map(id, own)) and any(
+        p.is_leaf and p.grad is not None and p.shape in shapes for p in held
+    ):
+        warnings.warn(
+            "step() has trained nothing: no parameter of this optimizer has a gradient, as the "
+            "model's parameters were replaced after it was built. Build the optimizer after calls "
+            "such as load_adapter(), fully_shard() and load_state_dict(assign=True), or let "
+            "stepwell.trainers.attach build it",
+            RuntimeWarning,
             stacklevel=1,
         )
 

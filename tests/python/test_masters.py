@@ -1,0 +1,168 @@
+"""A whole model's fp32 weights, in and out of an optimizer that trains it in 16 bits."""
+
+import copy
+import warnings
+
+import pytest
+import torch
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+
+import stepwell
+from helpers import assert_same, give_gradients, snapshot, through_a_file
+from ranks import on_ranks
+from stepwell import optim
+
+NARROW = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+
+
+def tied_model():
+    model = torch.nn.Sequential(torch.nn.Embedding(5, 7), torch.nn.Linear(7, 5))
+    model[1].weight = model[0].weight
+    model.append(torch.nn.Conv2d(2, 3, 2).to(memory_format=torch.channels_last))
+    model[2].bias.requires_grad_(False)
+    model.register_buffer("count", torch.tensor(3))
+    model.register_buffer("halves", torch.arange(3) / 2)
+    return model
+
+
+def narrow_twin(dtype=torch.bfloat16, **options):
+    twin = tied_model().to(dtype)
+    return twin, optim.AdamW(twin.parameters(), **options)
+
+
+@NARROW
+def test_from_fp32_through_16_bits_and_back_loses_nothing(dtype):
+    wide = tied_model()
+    wide[1].bias.data[:2] = torch.tensor([1 + 2**-8, -1e-30])  # A tie, and one that fp16 lacks.
+    narrow, optimizer = narrow_twin(dtype)
+    optimizer.load_master_state_dict(narrow, wide.state_dict())
+    assert_same(optimizer.master_state_dict(narrow), wide.state_dict())
+    assert len(optimizer.state[narrow[2].bias]) == 1  # A frozen weight needs no moments.
+
+    reference = optim.AdamW(wide.parameters())
+    for step in range(4):
+        give_gradients(*([p for p in m.parameters() if p.requires_grad] for m in (narrow, wide)))
+        optimizer.step()
+        reference.step()
+        if step == 1:
+            saved = through_a_file((narrow.state_dict(), optimizer.state_dict()))
+            narrow, optimizer = narrow_twin(dtype)
+            narrow.load_state_dict(saved[0])
+            optimizer.load_state_dict(saved[1])
+    published = optimizer.master_state_dict(narrow)
+    assert_same(published, wide.state_dict())
+    assert published["0.weight"] is published["1.weight"]
+
+
+def test_a_load_in_mid_run_keeps_the_moments():
+    narrow, optimizer = narrow_twin(state_dtype="int8")
+    give_gradients(list(narrow.parameters()))
+    optimizer.step()
+    before, weights = snapshot(optimizer), tied_model().state_dict()
+    optimizer.load_master_state_dict(narrow, weights)
+    assert_same(optimizer.master_state_dict(narrow), weights)
+    for old, new in zip(before, snapshot(optimizer), strict=True):
+        assert_same(*({k: v for k, v in s.items() if k[0] in "es"} for s in (old, new)))
+
+
+@pytest.mark.parametrize("prefix", ["", "_orig_mod.", "module.", "module._orig_mod."])
+@pytest.mark.parametrize("wrap", [lambda model: model, torch.compile, torch.nn.DataParallel])
+def test_wrappers_on_either_side_and_a_file_without_the_tied_copy(prefix, wrap):
+    weights = tied_model().state_dict()
+    narrow, optimizer = narrow_twin()
+    model = wrap(narrow)
+    given = {prefix + key: value for key, value in weights.items() if key != "1.weight"}
+    optimizer.load_master_state_dict(model, given)
+    found = optimizer.master_state_dict(model)
+    assert list(found) == list(model.state_dict())
+    assert_same(list(found.values()), list(weights.values()))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"2.bias": None}, r"lack '2\.bias'"),
+        ({"other": torch.ones(1)}, "the model lacks 'other'"),
+        ({"2.bias": torch.ones(4)}, r"'2\.bias' must have shape \[3\], got \[4\]"),
+        ({"1.weight": torch.ones(5, 7)}, "are tied, but their values differ"),
+        ({"1.bias": torch.full((5,), 1e5)}, r"too large for torch\.float16"),
+        ({"1.bias": torch.empty(5, device="meta")}, "is a meta tensor"),
+    ],
+)
+def test_bad_weights_change_nothing(change, message):
+    narrow, optimizer = narrow_twin(torch.float16)
+    before = snapshot(optimizer)
+    weights = {k: v for k, v in (tied_model().state_dict() | change).items() if v is not None}
+    with pytest.raises(ValueError, match=message):
+        optimizer.load_master_state_dict(narrow, weights)
+    assert_same(snapshot(optimizer), before)
+
+
+def test_bits_that_are_lost_get_a_warning():
+    narrow, weights = tied_model().bfloat16(), tied_model().state_dict()
+    partial = optim.SGD(narrow[1].parameters())
+    with pytest.warns(UserWarning, match=r"'2\.weight' and 1 more had to be rounded"):
+        partial.load_master_state_dict(narrow, weights)
+    with pytest.warns(UserWarning, match=r"'2\.weight' can be trained, but not by this"):
+        assert_same(partial.master_state_dict(narrow)["1.bias"], weights["1.bias"])
+    unmastered = optim.SGD(narrow.parameters(), master_weights=False)
+    with pytest.warns(UserWarning, match=r"'1\.bias' had to be rounded"):
+        unmastered.load_master_state_dict(narrow, {"1.bias": weights["1.bias"]}, strict=False)
+    with pytest.raises(ValueError, match="has none of this optimizer's parameters"):
+        partial.master_state_dict(copy.deepcopy(narrow))
+
+
+def test_a_table_passes_through_beside_combined_rules():
+    def build():
+        model = torch.nn.Sequential(stepwell.nn.Embedding(4), torch.nn.Linear(4, 1)).bfloat16()
+        members = [optim.Adagrad(model[0].parameters()), optim.AdamW(model[1].parameters())]
+        return model, optim.Combined(members)
+
+    (model, optimizer), (fresh, its_optimizer) = build(), build()
+    model(torch.tensor([3, 9])).sum().backward()
+    optimizer.step()
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        its_optimizer.load_master_state_dict(fresh, optimizer.master_state_dict(model))
+    assert_same(fresh[0].table.lookup([3, 9]), model[0].table.lookup([3, 9]))
+    assert_same(
+        *(o.master_weight(m[1].weight) for o, m in ((optimizer, model), (its_optimizer, fresh)))
+    )
+
+
+def sharded(rank, world):
+    def build():
+        return torch.nn.Sequential(torch.nn.Linear(3, 5), torch.nn.Linear(5, 1))
+
+    weights, mesh = build().state_dict(), init_device_mesh("cpu", (world,))
+    model, other = (fully_shard(build().bfloat16(), mesh=mesh) for _ in "ab")
+    optimizer, its_optimizer = optim.AdamW(model.parameters()), optim.AdamW(other.parameters())
+    model(torch.ones(3, dtype=torch.bfloat16))  # This leaves the root's parameters gathered.
+    optimizer.load_master_state_dict(model, weights)
+    its_optimizer.load_master_state_dict(other, optimizer.master_state_dict(model))
+    found = its_optimizer.master_state_dict(other)
+    assert_same({key: value.full_tensor() for key, value in found.items()}, weights)
+
+    flat = FullyShardedDataParallel(build().bfloat16(), device_id=torch.device("cpu"))
+    with pytest.raises(TypeError, match="use fully_shard"):
+        optim.AdamW(flat.parameters()).master_state_dict(flat)
+    return True
+
+
+def test_dtensors_with_uneven_and_empty_shards():
+    assert all(on_ranks(2, sharded))
+
+
+def test_a_step_warns_of_replaced_parameters_and_of_no_other_lack_of_gradients():
+    model = torch.nn.Linear(3, 2)
+    optimizer, idle = optim.AdamW(model.parameters()), copy.deepcopy(model)
+    model(torch.ones(3)).sum().backward()
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        optim.AdamW(idle.parameters()).step()
+    optimizer.zero_grad()
+    model.load_state_dict(idle.state_dict(), assign=True)
+    model(torch.ones(3)).sum().backward()
+    with pytest.warns(RuntimeWarning, match="parameters were replaced"):
+        optimizer.step()
