@@ -18,6 +18,7 @@ from stepwell._bench import (
     features,
     gpu,
     hashing,
+    llama,
     serving,
     sharded,
     table,
@@ -27,7 +28,7 @@ from stepwell._bench import (
 
 def run(words: Sequence[str], seconds: float, *, torch_only: bool, picture: Path | None) -> None:
     """Measures and prints the cases whose titles contain all of `words`."""
-    kinds = [dense, features, table, table_growth, hashing, checkpoints, serving, sharded]
+    kinds = [dense, llama, features, table, table_growth, hashing, checkpoints, serving, sharded]
     if torch.cuda.is_available():
         kinds.append(gpu)
     titles = [case.title for kind in kinds for case in kind.CASES]

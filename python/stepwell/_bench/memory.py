@@ -14,11 +14,15 @@ def resident() -> int:
     return _status("VmRSS")
 
 
+def peak() -> int:
+    return _status("VmHWM")
+
+
 def peak_during(work: Callable[[], object]) -> int:
     """The highest resident size while `work` runs."""
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
     work()
-    return _status("VmHWM")
+    return peak()
 
 
 def cost_of(work: Callable[[], object]) -> tuple[float, int]:

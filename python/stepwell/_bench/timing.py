@@ -46,7 +46,10 @@ class Comparison(NamedTuple):
 
 
 def compare(ours: Step, other: Step, seconds: float) -> Comparison:
-    our_times, other_times = alternate([ours, other], seconds)
+    return comparison_of(*alternate([ours, other], seconds))
+
+
+def comparison_of(our_times: Sequence[float], other_times: Sequence[float]) -> Comparison:
     ratios = [theirs / own for own, theirs in zip(our_times, other_times, strict=True)]
     low, ratio, high = statistics.quantiles(ratios, n=4)
     return Comparison(
