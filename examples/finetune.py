@@ -1,6 +1,7 @@
-"""Fine-tunes a language model in bf16 with Hugging Face's Trainer.
+"""Fine-tunes a pretrained language model in bf16 with Hugging Face's Trainer, in full or with LoRA.
 
-Run it again with the same --output, and it resumes from its last checkpoint.
+Run it again with the same --output, and it resumes from its last checkpoint. When it has finished,
+the folder `final` there has the model in fp32, or the adapters.
 """
 
 import argparse
@@ -27,32 +28,51 @@ class StopAt(transformers.TrainerCallback):
             control.should_save = control.should_training_stop = True
 
 
-def main() -> None:
+def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", type=Path, help="a UTF-8 text file")
-    parser.add_argument("--model", default="distilbert/distilgpt2", help="a name or a folder")
+    parser.add_argument(
+        "--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a name or a folder"
+    )
+    parser.add_argument("--lora", type=int, metavar="RANK", help="train only adapters of this rank")
     parser.add_argument("--output", type=Path, default=Path("finetuned"))
     parser.add_argument("--steps", type=int, default=100)
     parser.add_argument("--stop-at", type=int, metavar="STEP", help="save and stop there")
-    arguments = parser.parse_args()
+    return parser.parse_args()
 
-    text = arguments.text.read_text(encoding="utf-8-sig")
-    tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.model)
+
+def read_rows(path: Path, tokenizer: Any) -> list[dict[str, torch.Tensor]]:
+    text = path.read_text(encoding="utf-8-sig")
     tokens = torch.tensor(tokenizer(text, verbose=False)["input_ids"])
     rows = [{"input_ids": row, "labels": row} for row in tokens.split(CONTEXT)[:-1]]
     if len(rows) < 20:
-        raise SystemExit(
-            f"{arguments.text} has {len(tokens)} tokens; training needs {21 * CONTEXT}"
-        )
+        raise SystemExit(f"{path} has {len(tokens)} tokens; training needs {21 * CONTEXT}")
+    return rows
+
+
+def load_model(name: str, dtype: torch.dtype) -> Any:
+    return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.model)
+    rows = read_rows(arguments.text, tokenizer)
     held_out = min(len(rows) // 10, 32)
 
-    model = transformers.AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.bfloat16)
-    optimizer = stepwell.optim.AdamW(model.parameters(), lr=5e-5, max_grad_norm=1.0)
+    transformers.set_seed(0)
+    model = load_model(arguments.model, torch.bfloat16)
+    if arguments.lora:
+        import peft
+
+        adapters = peft.LoraConfig("CAUSAL_LM", r=arguments.lora, target_modules="all-linear")
+        model = peft.get_peft_model(model, adapters)
     settings = transformers.TrainingArguments(
         str(arguments.output),
         max_steps=arguments.steps,
+        learning_rate=1e-3 if arguments.lora else 5e-5,
         per_device_train_batch_size=4,
-        max_grad_norm=0,  # The optimizer clips, inside its step.
+        logging_steps=10,
         save_steps=50,
         save_total_limit=1,
         dataloader_pin_memory=torch.cuda.is_available(),
@@ -63,11 +83,24 @@ def main() -> None:
         settings,
         train_dataset=rows[held_out:],
         eval_dataset=rows[:held_out],
-        optimizers=(optimizer, None),
         callbacks=[StopAt(arguments.stop_at)],
     )
-    trainer.train(resume_from_checkpoint=get_last_checkpoint(arguments.output))
+    stepwell.trainers.attach(trainer)
+
+    checkpoint = get_last_checkpoint(arguments.output)
+    if not (checkpoint or arguments.lora):  # Starts from all of the published bits.
+        published = load_model(arguments.model, torch.float32).state_dict()
+        trainer.create_optimizer().load_master_state_dict(model, published)
+        del published
+    trainer.train(resume_from_checkpoint=checkpoint)
     loss = trainer.evaluate()["eval_loss"]
+
+    if trainer.state.global_step >= arguments.steps:
+        if not arguments.lora:
+            weights = trainer.optimizer.master_state_dict(model)
+            model.float().load_state_dict(weights)
+        trainer.save_model(arguments.output / "final")
+        tokenizer.save_pretrained(arguments.output / "final")
     print(f"held-out loss after step {trainer.state.global_step}: {loss:.6f}")
 
 

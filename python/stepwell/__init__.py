@@ -4,6 +4,7 @@
 PaddlePaddle's merged operators in `stepwell.ops`, and `stepwell.Table`, do not need PyTorch.
 `stepwell.distributed` spreads tables over several machines.
 `stepwell.checkpoint` saves a model, its tables and its optimizer together.
+`stepwell.trainers.attach` joins Transformers, Lightning or Accelerate to the optimizers.
 """
 
 import importlib
@@ -41,6 +42,6 @@ def set_num_threads(n: int) -> None:
 
 
 def __getattr__(name: str) -> ModuleType:
-    if name in ("checkpoint", "distributed", "nn", "optim"):  # They import PyTorch or Ray.
+    if name in ("checkpoint", "distributed", "nn", "optim", "trainers"):  # They are slow to import.
         return importlib.import_module(f"stepwell.{name}")
     raise AttributeError(f"module 'stepwell' has no attribute {name!r}")

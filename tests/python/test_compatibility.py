@@ -18,7 +18,17 @@ from helpers import ROOT, contents, run_python
 from stepwell import Snapshot, Table, checkpoint, nn, optim
 
 PINNED = Path(__file__).with_name("pinned")
-MODULES = ("", ".checkpoint", ".distributed", ".init", ".nn", ".ops", ".optim", ".rules")
+MODULES = (
+    "",
+    ".checkpoint",
+    ".distributed",
+    ".init",
+    ".nn",
+    ".ops",
+    ".optim",
+    ".rules",
+    ".trainers",
+)
 
 
 def describe(name, function):

@@ -1,16 +1,13 @@
-"""Hugging Face's Trainer and Lightning train, save and resume exactly."""
+"""Hugging Face's Trainer and Lightning train, save and resume exactly without `attach` too."""
 
 import copy
 
 import lightning
 import pytest
-import tokenizers
 import torch
 import transformers
 
-import finetune
-import stepwell
-from helpers import assert_same, fragments, snapshot
+from helpers import assert_same, snapshot
 from stepwell import optim
 
 MODES = pytest.mark.parametrize(
@@ -52,29 +49,6 @@ def test_hugging_face_trainer(tmp_path, dtype, state_dtype):
     resumed, _ = run(str(tmp_path / "resumed"), str(tmp_path / "straight" / "checkpoint-8"))
     assert losses[-1] < 0.8 * losses[0]
     assert_same(resumed, straight)
-
-
-def test_the_fine_tuning_example_resumes_exactly(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"to": 0, "be": 1, "or": 2}))
-    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained("model")
-    sizes = {"vocab_size": 3, "n_embd": 16, "n_layer": 1, "n_head": 2}
-    config = transformers.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0)
-    transformers.GPT2LMHeadModel(config).save_pretrained("model")
-    (tmp_path / "text").write_text("to be or " * 500)
-
-    def run(options):
-        monkeypatch.setattr("sys.argv", f"finetune text --model model --steps 8 {options}".split())
-        finetune.main()
-        *_, step, loss = capsys.readouterr().out.split()
-        return step, float(loss)
-
-    step, loss = run("--output straight")
-    early_step, early_loss = run("--stop-at 3")
-    assert (early_step, step) == ("3:", "8:")
-    assert loss < early_loss
-    assert run("") == (step, loss)
 
 
 class Bigram(lightning.LightningModule):
@@ -135,29 +109,3 @@ def test_a_compiled_convolutional_net_in_channels_last_follows_pytorch():
             schedule.step()
         trained.append(model.state_dict())
     torch.testing.assert_close(*trained)
-
-
-def test_the_docs_code_runs(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    config = transformers.GPT2Config(vocab_size=16, n_positions=8, n_embd=8, n_layer=1, n_head=1)
-    names = {"stepwell": stepwell, "transformers": transformers, "lightning": lightning}
-    names["model"] = transformers.GPT2LMHeadModel(config)
-    names["data"] = [{"input_ids": row, "labels": row} for row in TOKENS[:8]]
-    names |= {"loader": torch.utils.data.DataLoader(torch.ones(2, 1)), "path": None}
-    hugging_face, lightning_lines = fragments("optimizers.md")
-    exec(hugging_face, names)
-    assert names["optimizer"].grad_norm > 0
-
-    class Module(lightning.LightningModule):
-        def __init__(self):
-            super().__init__()
-            self.layer = torch.nn.Linear(1, 1)
-            names["module"] = self
-
-        def training_step(self, batch):
-            self.trainer.should_stop = True
-            return self.layer(batch).sum()
-
-    monkeypatch.setattr(lightning, "LightningModule", Module)
-    exec(lightning_lines, names)
-    assert names["module"].trainer.optimizers[0].grad_norm > 0

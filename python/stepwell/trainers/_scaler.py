@@ -1,0 +1,56 @@
+"""A GradScaler that leaves both unscaling and the search for overflows to the optimizer's step."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+
+from stepwell.optim._base import Optimizer
+from stepwell.trainers._mixins import Mixin
+
+
+class ScalerMixin(Mixin):
+    """The scaler still owns the scale, so its settings and its checkpoints stay as they are."""
+
+    # The id() of each optimizer whose gradients the user has unscaled since the last update().
+    _stepwell_unscaled: frozenset[int] = frozenset()
+
+    def unscale_(self, optimizer: Any) -> None:
+        super().unscale_(optimizer)
+        self._stepwell_unscaled |= {id(optimizer)}
+
+    def step(self, optimizer: Any, *arguments: Any, **keywords: Any) -> Any:
+        is_ours = isinstance(optimizer, Optimizer) and self.is_enabled()
+        if not is_ours or id(optimizer) in self._stepwell_unscaled:
+            return super().step(optimizer, *arguments, **keywords)
+        optimizer = getattr(optimizer, "optimizer", optimizer)  # Lightning's wrapper is a subclass.
+        first = optimizer.param_groups[0]
+        if first["loss_scale"] is not None:
+            raise ValueError("step: use either loss_scale or a GradScaler, not both")
+        if first["skip_nonfinite"] is False:
+            raise ValueError("step: skip_nonfinite must be on, as a GradScaler overflows by design")
+        device = next(p.device for group in optimizer.param_groups for p in group["params"])
+        one = torch.ones((), dtype=torch.float32, device=device)
+        optimizer._books.trainer_limit = optimizer._books.trainer_limit or math.inf
+        optimizer.grad_scale = self.scale(one)
+        try:
+            result = optimizer.step(*arguments, **keywords)
+        finally:
+            del optimizer.grad_scale
+        self._report(one.masked_fill(optimizer.skipped.to(device), math.inf))
+        return result
+
+    def _report(self, gradient: torch.Tensor) -> None:
+        """The scaler learns of overflows only from gradients, so it is shown one of one element."""
+        probe = torch.zeros_like(gradient)
+        probe.grad = gradient
+        holder = torch.optim.Optimizer([probe], {})
+        super().unscale_(holder)
+        # The scaler knows it by its id(), which the next one must not reuse before update().
+        self._stepwell_probes = (*getattr(self, "_stepwell_probes", ()), holder)
+
+    def update(self, *arguments: Any, **keywords: Any) -> None:
+        super().update(*arguments, **keywords)
+        self._stepwell_unscaled, self._stepwell_probes = frozenset(), ()

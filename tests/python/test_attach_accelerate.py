@@ -1,0 +1,155 @@
+"""`attach` on an Accelerator: the same loop must give what it gives with PyTorch's optimizer."""
+
+import copy
+import pickle
+
+import accelerate
+import pytest
+import torch
+
+import stepwell
+from attached import GradientWatch, overflow_at
+from helpers import assert_same, fragments, snapshot
+from stepwell import optim
+from stepwell.trainers import attach
+
+INPUTS = torch.randn(12, 5, 4, generator=torch.Generator().manual_seed(0))
+
+
+def clip_all(accelerator, model):
+    return accelerator.clip_grad_norm_(model.parameters(), 0.1)
+
+
+def clip_and_look(accelerator, model):
+    return torch.stack([clip_all(accelerator, model)]).sum()
+
+
+def clip_twice(accelerator, model):
+    accelerator.clip_grad_norm_(model.parameters(), 0.2)
+    return clip_all(accelerator, model)
+
+
+def clip_then_add(accelerator, model):
+    norm = clip_all(accelerator, model)
+    accelerator.backward(model(INPUTS[0]).sum())
+    return norm
+
+
+CLIPS = [
+    clip_all,
+    clip_and_look,
+    clip_twice,
+    clip_then_add,
+    lambda accelerator, model: accelerator.clip_grad_norm_([model[0].weight], 0.1),
+    lambda accelerator, model: accelerator.clip_grad_norm_(model.parameters(), 0.1, norm_type=1),
+    lambda accelerator, model: accelerator.clip_grad_value_(model.parameters(), 0.01) or 0,
+    lambda accelerator, model: 0,
+]
+
+
+class Loop:
+    def __init__(self, library, scaler=False, late=False, dtype=torch.float32, **options):
+        torch.manual_seed(0)
+        self.accelerator = accelerator = accelerate.Accelerator(
+            cpu=True, gradient_accumulation_steps=2
+        )
+        if scaler:  # Accelerate makes one only for a GPU.
+            accelerator.scaler = torch.amp.GradScaler("cpu", growth_interval=2)
+            accelerator.unscale_gradients = lambda: accelerator.scaler.unscale_(optimizer)
+        model = torch.nn.Sequential(torch.nn.Linear(4, 3), torch.nn.Linear(3, 1)).to(dtype)
+        optimizer = library.SGD(model.parameters(), lr=0.1, momentum=0.9)
+        schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+        if library is optim and not late:
+            attach(accelerator, **options)
+        self.model, self.optimizer, self.schedule = accelerator.prepare(model, optimizer, schedule)
+        if late:
+            attach(accelerator, **options)
+
+    def run(self, clip=clip_all, inputs=INPUTS):
+        accelerator, logs = self.accelerator, []
+        for batch in inputs:
+            with accelerator.accumulate(self.model):
+                accelerator.backward(self.model(batch.to(self.model[0].weight)).square().mean())
+                norm = clip(accelerator, self.model) if accelerator.sync_gradients else 0
+                self.optimizer.step()
+                self.schedule.step()
+                self.optimizer.zero_grad()
+            skipped = accelerator.optimizer_step_was_skipped
+            logs.append([float(norm), self.schedule.get_last_lr()[0], skipped])
+        return self.model.state_dict(), torch.tensor(logs).nan_to_num(torch.inf, torch.inf)
+
+
+@pytest.mark.parametrize("clip", CLIPS)
+@pytest.mark.parametrize("late", [False, True])
+def test_each_way_to_clip_gives_pytorchs_result(clip, late):
+    torch.testing.assert_close(Loop(optim, late=late).run(clip), Loop(torch.optim).run(clip))
+
+
+@pytest.mark.parametrize("clip", [clip_all, clip_and_look, *CLIPS[4:]])
+def test_overflows_are_skipped_and_hold_the_schedule(clip):
+    def run(*arguments, **options):
+        loop = Loop(*arguments, **options)
+        overflow_at(loop.model[0].weight, 3)
+        return loop.run(clip), loop.accelerator.scaler
+
+    (expected, their_scaler), (found, our_scaler) = run(torch.optim, True), run(optim, True)
+    assert expected[1][:, 2].tolist() == [0, 0, 0, 1, 1] + [0] * 7
+    torch.testing.assert_close(found, expected)
+    assert our_scaler.state_dict() == their_scaler.state_dict()
+    if clip is CLIPS[-2]:
+        with pytest.raises(ValueError, match="clipped only by norm"):
+            run(optim, loss_scale=1024.0)
+    else:
+        torch.testing.assert_close(run(optim, loss_scale=1024.0)[0], expected)
+
+
+@pytest.mark.parametrize("scaler", [False, True])
+def test_only_the_step_reads_the_gradients(scaler):
+    loop = Loop(optim, scaler)
+    with GradientWatch(loop.model) as watch:
+        loop.run()
+    assert not watch.operators
+
+
+def test_save_state_resumes_exactly(tmp_path):
+    straight, resumed = (Loop(optim, True, dtype=torch.bfloat16, state_dtype="int8") for _ in "ab")
+    straight.run(inputs=INPUTS[:6])
+    straight.accelerator.save_state(tmp_path)
+    resumed.accelerator.load_state(tmp_path)
+    assert_same(resumed.run(inputs=INPUTS[6:]), straight.run(inputs=INPUTS[6:]))
+    assert_same(snapshot(resumed.optimizer), snapshot(straight.optimizer))
+    assert "momentum_buffer_int8" in snapshot(resumed.optimizer)[0]
+
+
+def test_the_norm_and_the_optimizer_can_be_copied_and_pickled():
+    loop, norms = Loop(optim), []
+    loop.run(lambda *arguments: norms.append(clip_all(*arguments)) or 0, INPUTS[:2])
+    expected = loop.optimizer.grad_norm.float()
+    assert f"{norms[0]:.3f}" == f"{expected:.3f}"
+    assert pickle.loads(pickle.dumps(norms[0])) == copy.deepcopy(norms[0]) == expected
+    copied = pickle.loads(pickle.dumps(loop.optimizer))
+    assert type(copied) is type(loop.optimizer)
+    assert_same(snapshot(copied), snapshot(loop.optimizer))
+
+
+def test_refusals():
+    loop = Loop(torch.optim)
+    with pytest.raises(TypeError, match="lr is not one of Stepwell's options"):
+        attach(loop.accelerator, lr=1)
+    attach(loop.accelerator)
+    with pytest.raises(TypeError, match=r"must be one of stepwell\.optim, got torch"):
+        loop.run()
+    with pytest.raises(ValueError, match="either loss_scale or a GradScaler"):
+        Loop(optim, True, loss_scale=8.0).run()
+    with pytest.raises(ValueError, match="skip_nonfinite must be on"):
+        Loop(optim, True, skip_nonfinite=False).run()
+    with pytest.raises(ValueError, match="state_dtype must be"):
+        Loop(optim, state_dtype="int3")
+
+
+def test_the_docs_code_runs():
+    (fragment,) = (each for each in fragments("fine-tuning.md") if "accelerate" in each)
+    names = {"stepwell": stepwell, "accelerate": accelerate, "model": torch.nn.Linear(4, 1)}
+    names |= {"loader": torch.utils.data.DataLoader(INPUTS), "loss_of": torch.sum}
+    exec(fragment, names)
+    assert names["norm"] == names["optimizer"].grad_norm.float() > 0

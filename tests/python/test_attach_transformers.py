@@ -1,0 +1,276 @@
+"""`attach` on Transformers' Trainer, against the Trainer's own AdamW."""
+
+import os
+
+import accelerate
+import datasets
+import peft
+import pytest
+import safetensors.torch
+import tokenizers
+import torch
+import transformers
+import trl
+
+import finetune
+import stepwell
+from attached import TOKENS, GradientWatch, masters, overflow_at
+from helpers import assert_same, fragments, snapshot
+from ranks import on_ranks
+from stepwell import optim
+from stepwell.trainers import attach
+
+ROWS = [{"input_ids": row, "labels": row} for row in TOKENS]
+
+
+def llama(dtype=torch.float32):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(
+        vocab_size=16, **sizes, num_hidden_layers=1, tie_word_embeddings=True
+    )
+    return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
+
+
+def with_lora(model):
+    config = peft.LoraConfig(r=2, target_modules=["q_proj", "up_proj"])
+    return peft.get_peft_model(model, config, autocast_adapter_dtype=False)
+
+
+def word_tokenizer():
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"to": 0, "be": 1, "or": 2}))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="or")
+
+
+def settings(folder, kind=transformers.TrainingArguments, **changes):
+    usual = {"max_steps": 8, "save_steps": 4, "logging_steps": 1, "learning_rate": 0.01}
+    usual |= {"weight_decay": 0.1, "max_grad_norm": 0.3, "adam_beta1": 0.8, "adam_epsilon": 1e-5}
+    return kind(str(folder), use_cpu=True, disable_tqdm=True, report_to=[], **usual | changes)
+
+
+def trainer_of(folder, model=None, keywords=None, **changes):
+    keywords = keywords or {}
+    model = None if "model_init" in keywords else model or llama()
+    return transformers.Trainer(model, settings(folder, **changes), train_dataset=ROWS, **keywords)
+
+
+def outcome(trainer, checkpoint=None):
+    trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
+    names = ("loss", "grad_norm", "learning_rate")
+    logs = [[log[name] for name in names] for log in trainer.state.log_history if "loss" in log]
+    return trainer.model.state_dict(), torch.tensor(logs)
+
+
+def assert_attaching_changes_nothing(make, **options):
+    expected = outcome(make())
+    trainer = make()
+    attach(trainer, **options)
+    found = outcome(trainer)
+    assert isinstance(trainer.optimizer.optimizer, optim._base.Optimizer)
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-5, equal_nan=True)
+    return trainer, found[1]
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {},
+        {"max_grad_norm": 0},
+        {"gradient_accumulation_steps": 3, "warmup_steps": 2, "optim": "adamw_torch"},
+        {"optim": "sgd", "optim_args": "momentum=0.9"},
+        {"keywords": {"model_init": lambda: llama()}},
+        {"keywords": {"optimizer_cls_and_kwargs": (torch.optim.Adam, {"amsgrad": True})}},
+    ],
+)
+def test_weights_and_logs_are_those_of_the_trainers_own_optimizer(tmp_path, changes):
+    _, logs = assert_attaching_changes_nothing(lambda: trainer_of(tmp_path, **changes))
+    assert logs[:, 1].min() > 0.3  # So every step clipped.
+
+
+def test_lora(tmp_path):
+    assert_attaching_changes_nothing(lambda: trainer_of(tmp_path, with_lora(llama())))
+
+
+def test_trl(tmp_path):
+    data = datasets.Dataset.from_dict({"input_ids": TOKENS.tolist()})
+
+    def make():
+        arguments = settings(tmp_path, trl.SFTConfig, bf16=False)
+        return trl.SFTTrainer(llama(), arguments, None, data, processing_class=word_tokenizer())
+
+    assert_attaching_changes_nothing(make)
+
+
+def with_scaler(trainer):
+    """Accelerate makes a GradScaler only for a GPU."""
+    accelerator = trainer.accelerator
+    accelerator.scaler = torch.amp.GradScaler("cpu", growth_interval=3)
+    accelerator.unscale_gradients = lambda: accelerator.scaler.unscale_(trainer.optimizer.optimizer)
+    return trainer
+
+
+def test_an_overflow_holds_the_schedule_as_under_gradscaler(tmp_path):
+    def make(scaler=True):
+        # Accelerate misses the skips of PyTorch's fused AdamW.
+        trainer = trainer_of(tmp_path, optim="adamw_torch")
+        overflow_at(trainer.model.model.norm.weight, 2, 3)
+        return with_scaler(trainer) if scaler else trainer
+
+    trainer, logs = assert_attaching_changes_nothing(make)
+    assert logs[1, 2] == logs[2, 2] == logs[3, 2] > logs[4, 2]
+    assert (trainer.accelerator.scaler.get_scale(), trainer.optimizer.skipped_steps) == (2**15, 2)
+    for options in ({}, {"loss_scale": optim.DynamicLossScale()}):
+        without_scaler = make(scaler=False)
+        attach(without_scaler, **options)
+        assert_same(outcome(without_scaler), (trainer.model.state_dict(), logs))
+
+
+@pytest.mark.parametrize("changes", [{}, {"max_grad_norm": 0}])
+@pytest.mark.parametrize("prepare", [lambda trainer: trainer, with_scaler])
+def test_only_the_step_reads_the_gradients(tmp_path, changes, prepare):
+    def operators(attaches):
+        trainer = prepare(trainer_of(tmp_path, max_steps=2, **changes))
+        if attaches:
+            attach(trainer)
+        with GradientWatch(trainer.model) as watch:
+            trainer.train()
+        return watch.operators
+
+    assert operators(attaches=False)
+    assert not operators(attaches=True)
+
+
+@pytest.mark.parametrize(
+    ("model", "options"),
+    [
+        (llama, {}),
+        (lambda: llama(torch.bfloat16), {}),
+        (lambda: llama(torch.float16), {"loss_scale": optim.DynamicLossScale(2**20, 2)}),
+        (lambda: llama(torch.bfloat16), {"state_dtype": "int8", "master_weights": False}),
+        (lambda: with_lora(llama(torch.bfloat16)), {"optimizer": optim.Lion}),
+        (lambda: with_lora(llama(torch.bfloat16)), None),
+    ],
+)
+def test_it_resumes_exactly(tmp_path, model, options):
+    def run(folder, checkpoint=None):
+        net = model()
+        given = {} if options is not None else {"optimizers": (optim.AdamW(net.parameters()), None)}
+        trainer = trainer_of(tmp_path / folder, net, given, gradient_accumulation_steps=2)
+        attach(trainer, **options or {})
+        return outcome(trainer, checkpoint), snapshot(trainer.optimizer)
+
+    straight = run("straight")
+    assert_same(run("resumed", tmp_path / "straight" / "checkpoint-4"), straight)
+
+
+@pytest.mark.parametrize("attaches", [(False, True), (True, False)])
+def test_a_run_may_switch_to_stepwell_and_back(tmp_path, attaches):
+    first, second = trainer_of(tmp_path / "first"), trainer_of(tmp_path / "second")
+    attach(first if attaches[0] else second)
+    expected = outcome(first)
+    torch.testing.assert_close(outcome(second, tmp_path / "first" / "checkpoint-4"), expected)
+
+
+def two_ranks(rank, world, folder):
+    os.environ.update(
+        RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2", MASTER_PORT="0"
+    )
+    os.environ.update(MASTER_ADDR="127.0.0.1", OMP_NUM_THREADS="1")
+    changes = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2}
+    trainer, _ = assert_attaching_changes_nothing(lambda: trainer_of(folder, **changes))
+    assert isinstance(trainer.model_wrapped, torch.nn.parallel.DistributedDataParallel)
+    resumed = trainer_of(folder / "resumed", **changes)
+    attach(resumed)
+    assert_same(outcome(resumed, folder / "checkpoint-4")[0], trainer.model.state_dict())
+    return trainer.model.state_dict()
+
+
+def test_two_ranks_and_resuming_their_checkpoint_in_one_process(tmp_path):
+    first, second = on_ranks(2, two_ranks, tmp_path)
+    assert_same(first, second)
+    alone = trainer_of(
+        tmp_path / "alone", per_device_train_batch_size=4, gradient_accumulation_steps=2
+    )
+    attach(alone)
+    torch.testing.assert_close(outcome(alone, tmp_path / "checkpoint-4")[0], first)
+
+
+def test_the_arguments_are_read_when_training_starts(tmp_path):
+    trainer = trainer_of(tmp_path, max_steps=1)
+    attach(trainer, optimizer=optim.RMSprop, alpha=0.5)
+    trainer.args.learning_rate = 0.125
+    trainer.train()
+    decayed, plain = trainer.optimizer.param_groups
+    assert [decayed[name] for name in ("initial_lr", "alpha", "eps")] == [0.125, 0.5, 1e-8]
+    assert (decayed["weight_decay"], plain["weight_decay"]) == (0.1, 0)
+
+
+def test_what_would_be_ignored_is_refused(tmp_path, monkeypatch):
+    with pytest.raises(TypeError, match=r"expected a transformers\.Trainer"):
+        attach(llama())
+    with pytest.raises(TypeError, match="set weight_decay in TrainingArguments"):
+        attach(trainer_of(tmp_path), weight_decay=0.1)
+    with pytest.raises(ValueError, match=r"clips at 0\.3, so max_grad_norm=1"):
+        attach(trainer_of(tmp_path), max_grad_norm=1)
+    with pytest.raises(ValueError, match="nothing to replace optim='adafactor'"):
+        attach(trainer_of(tmp_path, optim="adafactor"))
+    with pytest.raises(TypeError, match=r"must be a class of stepwell\.optim"):
+        attach(trainer_of(tmp_path), optimizer=torch.optim.AdamW)
+    given = {"optimizers": (torch.optim.AdamW(llama().parameters()), None)}
+    with pytest.raises(TypeError, match=r"got torch\.optim\.adamw\.AdamW"):
+        attach(trainer_of(tmp_path, keywords=given))
+    trainer = trainer_of(tmp_path)
+    monkeypatch.setattr(
+        accelerate.Accelerator, "distributed_type", accelerate.DistributedType.DEEPSPEED
+    )
+    with pytest.raises(ValueError, match="DeepSpeed is not supported"):
+        attach(trainer)
+
+
+def test_adapters_that_a_resume_has_replaced_get_a_warning_without_attach(tmp_path):
+    def run(checkpoint=None):
+        model = with_lora(llama(torch.bfloat16))
+        given = {"optimizers": (optim.AdamW(model.parameters()), None)}
+        outcome(trainer_of(tmp_path, model, given), checkpoint)
+
+    run()
+    with pytest.warns(RuntimeWarning, match="parameters were replaced"):
+        run(tmp_path / "checkpoint-4")
+
+
+@pytest.mark.parametrize("lora", ["", "--lora 2"])
+def test_the_example_resumes_exactly_and_publishes_fp32(tmp_path, monkeypatch, capsys, lora):
+    monkeypatch.chdir(tmp_path)
+    word_tokenizer().save_pretrained("model")
+    llama().save_pretrained("model")
+    (tmp_path / "text").write_text("to be or " * 500)
+
+    def run(options):
+        command = f"finetune text --model model --steps 8 {lora} {options}"
+        monkeypatch.setattr("sys.argv", command.split())
+        finetune.main()
+        *_, step, loss = capsys.readouterr().out.split()
+        return step, float(loss)
+
+    step, loss = run("--output straight")
+    early_step, early_loss = run("--stop-at 3")
+    assert (early_step, step) == ("3:", "8:")
+    assert loss < early_loss
+    assert run("") == (step, loss)
+    (file,) = (tmp_path / "finetuned" / "final").glob("*.safetensors")
+    for weight in safetensors.torch.load_file(file).values():
+        assert weight.dtype == torch.float32
+        assert not weight.equal(weight.bfloat16().float())
+
+
+def test_the_docs_code_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model, start = llama(torch.bfloat16), llama().state_dict()
+    names = {"stepwell": stepwell, "transformers": transformers, "torch": torch}
+    names |= {"model": model, "data": ROWS[:8], "fp32_weights": start}
+    for fragment in fragments("fine-tuning.md"):
+        if "transformers" in fragment or "trainer.optimizer" in fragment:
+            exec(fragment, names)
+    assert names["trainer"].optimizer.grad_norm > 0
+    assert_same(names["weights"], masters(names["trainer"].optimizer, model))
