@@ -3,6 +3,7 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/variant.h>
+#include <nanobind/stl/vector.h>
 
 #include <string_view>
 
@@ -10,6 +11,8 @@
 
 namespace stepwell::python::torch {
 namespace {
+
+constexpr const char* kSquares = "grad_squares";
 
 std::string repr_of(nb::handle value) { return nb::repr(value).c_str(); }
 
@@ -62,6 +65,8 @@ void check_agreement(const nb::list& groups, const char* name) {
                               .c_str());
   }
 }
+
+std::size_t parameter_count(nb::handle group) { return nb::len(nb::object(group["params"])); }
 
 void for_each_carried(auto& status, auto visit) {
   visit("dynamic_scale", status.dynamic_scale);
@@ -151,6 +156,28 @@ void publish_carried(const StepStatus& status, const nb::list& groups) {
     const nb::object key = nb::steal(PyUnicode_InternFromString(name)), value = nb::cast(own);
     for (const nb::handle group : groups) group[key] = value;
   });
+}
+
+std::vector<double> read_squares(const nb::list& groups) {
+  std::vector<double> all;
+  for (const nb::handle group : groups) {
+    const std::size_t count = parameter_count(group);
+    std::vector<double> own;
+    if (PyDict_GetItemString(group.ptr(), kSquares)) {
+      own = option<std::vector<double>>(nb::cast<nb::dict>(group), kSquares, "a list of numbers");
+    }
+    if (own.size() != count) own.assign(count, 0);
+    all.insert(all.end(), own.begin(), own.end());
+  }
+  return all;
+}
+
+void publish_squares(std::span<const double> squares, const nb::list& groups) {
+  for (const nb::handle group : groups) {
+    const auto own = squares.first(std::min(parameter_count(group), squares.size()));
+    group[kSquares] = std::vector(own.begin(), own.end());
+    squares = squares.subspan(own.size());
+  }
 }
 
 }  // namespace stepwell::python::torch

@@ -25,4 +25,9 @@ bool adopt_carried(const nb::dict& group, StepStatus& status);
 /// Writes those copies. It runs no Python code.
 void publish_carried(const StepStatus& status, const nb::list& groups);
 
+/// For a step inside backward: each parameter's sum of squared gradients in the last step, from the
+/// groups' lists `grad_squares`. A group without one, or with other parameters since, has zeros.
+std::vector<double> read_squares(const nb::list& groups);
+void publish_squares(std::span<const double> squares, const nb::list& groups);
+
 }  // namespace stepwell::python::torch

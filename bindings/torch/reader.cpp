@@ -9,6 +9,9 @@
 namespace stepwell::python::torch {
 namespace {
 
+/// The most tensors that a parameter keeps: weight, step count, master, and moments with scales.
+constexpr std::size_t kMaxKept = 3 + 2 * kMaxMoments;
+
 nb::object interned(const char* text) { return nb::steal(PyUnicode_InternFromString(text)); }
 
 bool has_same_keys(const StateSpec& a, const StateSpec& b) {
@@ -34,7 +37,7 @@ Reader::Reader(ReaderCache& cache, nb::handle state, nb::handle call, nb::handle
       state_(state),
       call_(call),
       ranks_(ranks),
-      importer_(2 * cache.checked.size()) {
+      importer_(2 * kMaxKept * cache.parameters.size()) {
   cache.prefetcher.rewind();
   weight_lines_.reserve(cache.parameters.size());
 }
@@ -46,6 +49,13 @@ void Reader::read(const Group& group, std::size_t group_index, nb::handle params
     read_parameter(group, group_index, param);
     ++id_;
   }
+}
+
+void Reader::read_one(const Group& group, std::size_t group_index, std::uint32_t id,
+                      nb::handle param) {
+  id_ = id;
+  checks_ = id * kMaxKept;
+  read_parameter(group, group_index, param);
 }
 
 const nb::list& Reader::prefetch_updated() const {
@@ -81,7 +91,7 @@ bool Reader::view(nb::handle tensor, TensorView& view) {
 bool Reader::view_kept(nb::handle given, TensorView& out) {
   const nb::object local = sharded_ && is_dtensor(given) ? local_part(given) : nb::object();
   const nb::handle tensor = local ? nb::handle(local) : given;
-  if (checks_ == cache_.checked.size()) cache_.checked.emplace_back();
+  if (checks_ >= cache_.checked.size()) cache_.checked.resize(checks_ + 1);
   ReaderCache::Checked& last = cache_.checked[checks_++];
   if (!view(tensor, out)) return false;
   if (last.object == tensor.ptr() && last.data == out.data()) return true;

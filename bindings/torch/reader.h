@@ -49,6 +49,9 @@ class Reader {
   /// Reads the parameters of the next group.
   void read(const Group& group, std::size_t group_index, nb::handle params);
 
+  /// Reads only the parameter with this id, for a step inside backward.
+  void read_one(const Group& group, std::size_t group_index, std::uint32_t id, nb::handle param);
+
   /// Those that have a gradient. An id counts through all groups, as `state_dict()` does.
   std::span<const Parameter> parameters() const { return {cache_.parameters.data(), count_}; }
   std::span<const detail::TableParameter> tables() const { return tables_; }

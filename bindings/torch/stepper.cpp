@@ -10,6 +10,7 @@
 #include "groups.h"
 #include "private.h"
 #include "reader.h"
+#include "stepwell/internal/backward_step.h"
 #include "tensors.h"
 
 namespace stepwell::python {
@@ -58,25 +59,39 @@ void store(StepStatus copy, StepStatus& status) {
   status = copy;
 }
 
+/// The options of the next step. It first takes over any numbers that were loaded into the groups.
+StepOptions options_for(const nb::list& groups, nb::handle status, std::optional<double> limit) {
+  if (adopt_carried(nb::cast<nb::dict>(groups[0]), nb::cast<StepStatus&>(status))) {
+    status.attr("send_to_device")();
+  }
+  StepOptions options = read_options(groups);
+  if (limit) options.max_grad_norm = std::min(options.max_grad_norm.value_or(*limit), *limit);
+  return options;
+}
+
+/// The result holds no reference to `call`, so it must be replaced before any later use.
+auto name_through(nb::handle call) {
+  return [call](std::size_t id) {
+    const nb::gil_scoped_acquire locked;
+    return nb::cast<std::string>(call.attr("name")(id));
+  };
+}
+
 /// One for each optimizer. `status` is the Status of python/stepwell/optim/_status.py.
 class Stepper {
  public:
   explicit Stepper(nb::dict state_dtypes) : state_dtypes_(std::move(state_dtypes)) {}
 
   /// `rules` names the rule of each group. `limit` clips as `max_grad_norm` does, on top of it.
-  /// Returns whether there was any gradient.
+  /// `begun` is null, or the step inside backward that this finishes. Returns whether there was any
+  /// gradient.
   bool step(const nb::list& group_dicts, const std::vector<std::string>& rules, nb::handle state,
-            nb::handle status, nb::handle call, std::optional<double> limit) {
-    if (!PyDict_Check(state.ptr())) throw nb::type_error("an optimizer's state must be a dict");
-    if (busy_) throw std::runtime_error("step() is already running on this optimizer");
-    busy_ = true;
-    const std::unique_ptr<bool, void (*)(bool*)> release(&busy_, [](bool* busy) { *busy = false; });
-
+            nb::handle status, nb::handle call, std::optional<double> limit,
+            detail::BackwardStep* begun) {
+    const auto release = occupy(state);
     auto& own_status = nb::cast<StepStatus&>(status);
-    if (adopt_carried(nb::cast<nb::dict>(group_dicts[0]), own_status))
-      status.attr("send_to_device")();
-    StepOptions options = read_options(group_dicts);
-    if (limit) options.max_grad_norm = std::min(options.max_grad_norm.value_or(*limit), *limit);
+    StepOptions own_options = options_for(group_dicts, status, limit);
+    StepOptions& options = begun ? begun->options() : own_options;
 
     const nb::object ranks = call.attr("ranks");
     Reader reader(cache_, state, call, ranks);
@@ -92,11 +107,8 @@ class Stepper {
       options.grad_scale = importer.scalar(scaler.attr("grad_scale"), named("grad_scale"));
       if (nb::cast<bool>(scaler.attr("has_unchecked_tables"))) options.skip_nonfinite = true;
     }
-    options.name_of = [&reader](std::size_t id) {
-      const nb::gil_scoped_acquire locked;
-      return reader.name_of(id);
-    };
-    if (reader.gpu_parameter()) status.attr("move_to")(reader.gpu_parameter());
+    options.name_of = name_through(call);
+    if (reader.gpu_parameter() && !begun) status.attr("move_to")(reader.gpu_parameter());
 
     Ranks peers(ranks, status);
     const detail::StepExtras extras{reader.tables(), ranks.is_none() ? nullptr : &peers,
@@ -105,17 +117,68 @@ class Stepper {
     StepStatus next = working_copy(status, importer);
     {
       const nb::gil_scoped_release unlocked;
-      detail::step(reader.parameters(), groups_, options, next, importer.context(&workspace_),
-                   extras);
+      const Context context = importer.context(&workspace_);
+      if (begun) {
+        begun->finish(reader.parameters(), groups_, next, context, extras);
+      } else {
+        detail::step(reader.parameters(), groups_, options, next, context, extras);
+      }
     }
 
     // Commit. On a GPU the host does not know yet whether the step was skipped.
     const bool wrote = !next.skipped || next.on_device;
     store(next, own_status);
     publish_carried(own_status, group_dicts);
+    if (begun && begun->measures()) publish_squares(begun->squares(), group_dicts);
     for (const nb::handle write : pending) write();
     if (wrote) bump_versions_(reader.prefetch_updated());
     return !reader.parameters().empty() || !reader.tables().empty();
+  }
+
+  /// Starts a step inside backward. It reads the options now, and the groups' settings later.
+  detail::BackwardStep begin(const nb::list& group_dicts, nb::handle status,
+                             std::optional<double> limit) const {
+    StepOptions options = options_for(group_dicts, status, limit);
+    return {read_squares(group_dicts), std::move(options), nb::cast<const StepStatus&>(status)};
+  }
+
+  /// Updates some parameters of a step inside backward, and frees their gradients. Each is a tuple
+  /// of its id, its group's index and itself, and is committed before the next is read.
+  void update(detail::BackwardStep& begun, const nb::list& members, const nb::list& group_dicts,
+              const std::vector<std::string>& rules, nb::handle state, nb::handle status,
+              nb::handle call) {
+    const auto release = occupy(state);
+    const nb::object ranks = call.attr("ranks");
+    const auto pending = nb::cast<nb::list>(call.attr("pending_writes"));
+    begun.options().name_of = name_through(call);
+    Ranks peers(ranks, status);
+    Importer settings_importer;
+    std::optional<std::size_t> read_index;
+    Group group;
+    for (const nb::handle member : members) {
+      const auto index = nb::cast<std::size_t>(member[1]);
+      const nb::object param = member[2];
+      if (read_index != index) {
+        const auto values = nb::cast<nb::dict>(group_dicts[index]);
+        group = read_group(values, rules.at(index), state_dtypes_, settings_importer);
+        read_index = index;
+      }
+      Reader reader(single_cache_, state, call, ranks);
+      const std::size_t first_write = pending.size();
+      reader.read_one(group, index, nb::cast<std::uint32_t>(member[0]), param);
+      if (reader.parameters().empty()) continue;
+      const detail::StepExtras extras{
+          {}, ranks.is_none() ? nullptr : &peers, reader.outside_norm()};
+      const Context context = reader.importer().context(&workspace_);
+      bool wrote = false;
+      {
+        const nb::gil_scoped_release unlocked;
+        wrote = begun.update(reader.parameters()[0], group, context, extras);
+      }
+      for (std::size_t i = first_write; i < pending.size(); ++i) pending[i]();
+      if (wrote) bump_versions_(reader.prefetch_updated());
+      param.attr("grad") = nb::none();
+    }
   }
 
   /// Waits for the GPU that holds the status, and brings the status up to date.
@@ -155,10 +218,19 @@ class Stepper {
   bool busy() const { return busy_; }
 
  private:
+  /// Marks the stepper as busy while the result lives.
+  std::unique_ptr<bool, void (*)(bool*)> occupy(nb::handle state) {
+    if (!PyDict_Check(state.ptr())) throw nb::type_error("an optimizer's state must be a dict");
+    if (busy_) throw std::runtime_error("step() is already running on this optimizer");
+    busy_ = true;
+    return {&busy_, [](bool* busy) { *busy = false; }};
+  }
+
   nb::dict state_dtypes_;
   nb::object bump_versions_ = version_bumper();
   Workspace workspace_;
   ReaderCache cache_;
+  ReaderCache single_cache_;  // For update(), which reads one parameter at a time.
   std::vector<Group> groups_;
   bool busy_ = false;
 };
@@ -196,10 +268,18 @@ void bind_stepper(nb::module_& module) {
   module.attr("DEVICE_STATUS_SIZE") = kDeviceStatusSize;
   module.def("is_plain_tensor", is_plain_tensor, "tensor"_a);
 
+  nb::class_<detail::BackwardStep>(module, "BackwardStep")
+      .def("has_come", &detail::BackwardStep::has_come, "id"_a)
+      .def_prop_ro("any_has_come", &detail::BackwardStep::any_has_come)
+      .def_prop_ro("measures", &detail::BackwardStep::measures);
+
   nb::class_<Stepper>(module, "Stepper")
       .def(nb::init<nb::dict>(), "state_dtypes"_a)
       .def("step", &Stepper::step, "groups"_a, "rules"_a, "state"_a, "status"_a, "call"_a,
-           "limit"_a.none())
+           "limit"_a.none(), "begun"_a.none())
+      .def("begin", &Stepper::begin, "groups"_a, "status"_a, "limit"_a.none())
+      .def("update", &Stepper::update, "begun"_a, "members"_a, "groups"_a, "rules"_a, "state"_a,
+           "status"_a, "call"_a)
       .def("fetch_status", &Stepper::fetch_status, "status"_a)
       .def("raise_gpu_fault", &Stepper::raise_gpu_fault)
       .def("check", &Stepper::check, "groups"_a, "rules"_a)

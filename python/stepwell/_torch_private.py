@@ -60,6 +60,16 @@ def in_backward() -> bool:
     return bool(torch._C._current_graph_task_id() != -1)
 
 
+def backward_pass_number() -> int:
+    """Tells the running backward pass from all others, even nested ones. -1 if there is none."""
+    return int(torch._C._current_graph_task_id())
+
+
+def backward_retains_graph() -> bool:
+    """Whether a backward pass is running, and has `retain_graph=True` or `create_graph=True`."""
+    return in_backward() and bool(torch._C._autograd._get_current_graph_task_keep_graph())
+
+
 def will_accumulate(leaf_node: torch.autograd.graph.Node) -> bool:
     """Whether the running backward pass fills this leaf's `.grad`. `autograd.grad` does not."""
     try:
@@ -124,6 +134,9 @@ def copy_forward_hooks(source: torch.nn.Module, target: torch.nn.Module, memo: A
 
 
 # Optimizers.
+
+# clip_grad_norm_ looks this function up at each call, however it was imported itself.
+CLIPPING_HALF_OF_CLIP_GRAD_NORM = (torch.nn.utils.clip_grad, "_clip_grads_with_norm_")
 
 
 def has_hooks(optimizer: torch.optim.Optimizer) -> bool:

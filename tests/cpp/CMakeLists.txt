@@ -7,6 +7,7 @@ endif()
 add_executable(stepwell_tests
   allocation_test.cpp
   api_test.cpp
+  backward_step_test.cpp
   collection_test.cpp
   formats_test.cpp
   gpu_bits_test.cpp

@@ -111,6 +111,22 @@ def test_only_the_step_reads_the_gradients(scaler):
     assert not watch.operators
 
 
+def test_inside_backward():
+    def measure(accelerator, model):
+        return accelerator.clip_grad_norm_(model.parameters(), 1000)
+
+    inside = Loop(optim, in_backward=True, max_grad_norm=1000)
+    torch.testing.assert_close(inside.run(measure), Loop(torch.optim).run(measure))
+    with pytest.raises(RuntimeError, match=r"give the optimizer max_grad_norm=0\.1"):
+        inside.run(clip_all)
+    with pytest.raises(RuntimeError, match="read the norm only after"):
+        Loop(optim, in_backward=True, max_grad_norm=0.1).run(clip_and_look)
+    with pytest.raises(RuntimeError, match="cannot be clipped or measured here"):
+        Loop(optim, in_backward=True, max_grad_norm=0.1).run(CLIPS[4])
+    with pytest.raises(ValueError, match="under the trainer's GradScaler"):
+        Loop(optim, True, in_backward=True)
+
+
 def test_save_state_resumes_exactly(tmp_path):
     straight, resumed = (Loop(optim, True, dtype=torch.bfloat16, state_dtype="int8") for _ in "ab")
     straight.run(inputs=INPUTS[:6])

@@ -115,6 +115,16 @@ def test_an_overflow_is_skipped_and_lowers_the_scale(algorithm):
     torch.testing.assert_close(*results, rtol=2e-3, atol=1e-4)
 
 
+def test_inside_backward():
+    inside, theirs, clipped = Bigram(optim), Bigram(torch.optim), Bigram(optim)
+    for model, limit in ((inside, 1000), (theirs, 1000), (clipped, 1e-4)):
+        fit(model, {"in_backward": True}, gradient_clip_val=limit, accumulate_grad_batches=3)
+    torch.testing.assert_close(outcome(inside), outcome(theirs))
+    torch.testing.assert_close(clipped.state_dict(), Bigram(optim).state_dict(), rtol=0, atol=1e-4)
+    with pytest.raises(ValueError, match="clipped only by norm"):
+        fit(inside, {"in_backward": True}, gradient_clip_val=1, gradient_clip_algorithm="value")
+
+
 def test_a_loss_scale_is_applied_for_the_user():
     scaled, plain = Bigram(optim), Bigram(optim)
     fit(scaled, {"loss_scale": 256.0}, gradient_clip_val=0.1)

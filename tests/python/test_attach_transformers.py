@@ -102,6 +102,27 @@ def test_trl(tmp_path):
     assert_attaching_changes_nothing(make)
 
 
+@pytest.mark.parametrize("limit", [0, 1000])
+def test_inside_backward(tmp_path, limit):
+    changes = {"gradient_accumulation_steps": 3, "max_grad_norm": limit}
+    assert_attaching_changes_nothing(lambda: trainer_of(tmp_path, **changes), in_backward=True)
+
+
+def test_inside_backward_it_clips_at_the_trainers_limit(tmp_path):
+    trainer = trainer_of(tmp_path, max_steps=1, optim="sgd", weight_decay=0, max_grad_norm=1e-3)
+    attach(trainer, in_backward=True)
+    trained = outcome(trainer)[0]
+    moves = [(trained[name] - start).norm() for name, start in llama().state_dict().items()]
+    assert 0 < max(moves) < 1.05e-5
+
+
+def test_inside_backward_is_refused_without_attach(tmp_path):
+    model = llama()
+    given = {"optimizers": (optim.AdamW(model.parameters(), in_backward=True), None)}
+    with pytest.raises(RuntimeError, match=r"use stepwell\.trainers\.attach"):
+        trainer_of(tmp_path, model, given).train()
+
+
 def with_scaler(trainer):
     """Accelerate makes a GradScaler only for a GPU."""
     accelerator = trainer.accelerator
@@ -146,6 +167,7 @@ def test_only_the_step_reads_the_gradients(tmp_path, changes, prepare):
     [
         (llama, {}),
         (lambda: llama(torch.bfloat16), {}),
+        (lambda: llama(torch.bfloat16), {"in_backward": True}),
         (lambda: llama(torch.float16), {"loss_scale": optim.DynamicLossScale(2**20, 2)}),
         (lambda: llama(torch.bfloat16), {"state_dtype": "int8", "master_weights": False}),
         (lambda: with_lora(llama(torch.bfloat16)), {"optimizer": optim.Lion}),

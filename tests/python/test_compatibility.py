@@ -38,8 +38,9 @@ def describe(name, function):
 
 
 def public_api():
-    options = ", ".join(f"{name}={value}" for name, value in optim._options.DEFAULTS.items())
-    yield f"stepwell.optim options(params, defaults, *, {options})"
+    options = [f"{name}={value}" for name, value in optim._options.DEFAULTS.items()]
+    yield f"stepwell.optim options(params, defaults, *, {', '.join(options[:8])})"
+    yield from (f"stepwell.optim option {later}" for later in options[8:])
     for suffix in MODULES:
         module = __import__(f"stepwell{suffix}", fromlist=["__all__"])
         for short in module.__all__:

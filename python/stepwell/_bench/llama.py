@@ -57,11 +57,21 @@ _8_BIT = {"master_weights": False, "state_dtype": "int8"}
 _MASTER = Mode("bf16, master", {}, torch.bfloat16)
 _COMPACT = Mode("bf16, no master, 8-bit moments", _8_BIT, torch.bfloat16)
 
+
+def _in_backward(mode: Mode) -> Mode:
+    options = (mode.options or {}) | {"in_backward": True}
+    return mode._replace(name=f"{mode.name}, in backward", options=options)
+
+
 CASES = (
     Case(Mode("fp32", {}), _FP32),
     Case(Mode("autocast", {}, autocast=True), _AUTOCAST),
     Case(_MASTER, _AUTOCAST),
     Case(_COMPACT, _AUTOCAST),
+    *(
+        Case(_in_backward(mode), mode._replace(name="Our ordinary step"))
+        for mode in (Mode("fp32", {}), _MASTER, _COMPACT)
+    ),
     Case(
         Mode("fp32, Trainer after backward", {}, trainer=True),
         Mode("Trainer's own fused AdamW", trainer=True),

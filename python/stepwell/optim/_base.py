@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import threading
+import weakref
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, overload
 
 import torch
@@ -13,6 +15,7 @@ from torch.optim.optimizer import ParamsT
 from stepwell import _native
 from stepwell._process_groups import is_running
 from stepwell.optim import (
+    _backward_guards,
     _checkpoint,
     _grad_scaler,
     _masters,
@@ -25,6 +28,7 @@ from stepwell.optim import (
 )
 from stepwell.optim._bookkeeping import Bookkeeping
 from stepwell.optim._call import Call
+from stepwell.optim._in_backward import BackwardHooks
 from stepwell.optim._options import Group, Options, require
 from stepwell.optim._status import CARRIED, Status
 
@@ -49,8 +53,9 @@ class Optimizer(torch.optim.Optimizer):
     _given_options: frozenset[str] = frozenset()
     # A ZeroRedundancyOptimizer around this optimizer.
     _wrapper: Callable[[], torch.optim.Optimizer | None] | None = None
-    # The Combined that this optimizer is a member of.
-    _combined: Optimizer | None = None
+    # Gives the Combined that this optimizer is a member of.
+    _combined: Callable[[], Optimizer | None] | None = None
+    _in_backward = False
 
     def __init__(self, params: ParamsT, defaults: Group, **options: Unpack[Options]) -> None:
         lr = defaults["lr"]
@@ -62,8 +67,12 @@ class Optimizer(torch.optim.Optimizer):
         if defaults["fused"] and defaults.get("foreach"):
             raise RuntimeError("`fused` and `foreach` cannot be `True` together.")
         super().__init__(params, defaults | self._take_options(dict(options), _options.DEFAULTS))
-        self._start()
+        self._check_and_start()
+
+    def _check_and_start(self) -> None:
+        self._stepper = _native.Stepper(_options.STATE_DTYPES)
         self._check(self.param_groups)
+        self._start()
 
     def _take_options(self, given: Group, known: Group) -> Group:
         """Returns the options that belong in the groups, with their defaults filled in."""
@@ -74,18 +83,35 @@ class Optimizer(torch.optim.Optimizer):
         self._given_options = frozenset(given)
         options = known | given
         self._process_group = options.pop("process_group")
+        self._in_backward = _options.flag("in_backward", options.pop("in_backward"))
         _options.normalize(options)
         return options
 
     def _set_options(self, options: Group) -> None:
         """Changes options in all groups, as if the constructor had been given them."""
-        changes = {name: value for name, value in options.items() if name != "process_group"}
+        changes = {name: value for name, value in options.items() if name in _options.IN_GROUPS}
         _options.normalize(changes)
         self._check([group | changes for group in self.param_groups])
+        self._in_backward = _options.flag(
+            "in_backward", options.get("in_backward", self._in_backward)
+        )
         for holder in (self.defaults, *self.param_groups):
             holder.update(changes)
         self._process_group = options.get("process_group", self._process_group)
         self._given_options |= options.keys()
+        self._set_hooks()
+
+    def _set_hooks(self) -> None:
+        books = self._books
+        if self._in_backward:
+            self._bring_groups_up_to_date()
+            self._status.on_device = None  # The host decides for each tensor.
+            books.backward_hooks = books.backward_hooks or BackwardHooks(self)
+            books.backward_hooks.open_step = None
+            books.backward_hooks.follow(self.param_groups)
+        elif books.backward_hooks:
+            books.backward_hooks.stop()
+            books.backward_hooks = None
 
     def _start(self) -> None:
         """Runs whenever the groups are new: after construction, copying and loading."""
@@ -96,6 +122,7 @@ class Optimizer(torch.optim.Optimizer):
         self._books.skips_warned_of = self._status.skipped_streak
         self._leftover_masters = _stored_masters.LeftoverMasters()
         _pytorch_tools.watch(self)
+        self._set_hooks()
 
     # What subclasses define.
 
@@ -132,7 +159,8 @@ class Optimizer(torch.optim.Optimizer):
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
-        return _grad_scaler.leaves_unscaling_to(self)
+        """GradScaler asks this at each of its steps."""
+        return self._in_backward or _grad_scaler.leaves_unscaling_to(self)
 
     @overload
     def step(self, closure: None = None) -> None: ...
@@ -156,41 +184,63 @@ class Optimizer(torch.optim.Optimizer):
         self._refuse_if_member("step()")
         books = self._books
         with books.lock:
-            groups, status = self.param_groups, self._status
+            groups, status, hooks = self.param_groups, self._status, books.backward_hooks
             if not groups:
                 return
             books.stepping_thread = threading.current_thread()
-            owners = self._owners()
-            call = Call("step", self._stepper, groups, _rule_names(owners, groups), self.state)
-            if books.loss_scale_is_unclaimed:
+            call = self._call("step", groups)
+            if books.loss_scale_is_unclaimed and not hooks:
                 _warnings.drop_unclaimed_loss_scale(groups, books)
             scaler = call.grad_scaler = _grad_scaler.facts(self)
-            limit, books.trainer_limit = books.trainer_limit, None
+            if hooks and scaler:
+                _backward_guards.refuse_grad_scaler()
+            begun = hooks.step_to_close(self) if hooks else None
+            limit, books.trainer_limit = begun.limit if begun else books.trainer_limit, None
             if self._process_group or is_running():
                 measures = bool(limit or (scaler and scaler.has_unchecked_tables))
                 call.ranks = _ranks.join(groups, self._process_group, books.fsdp_groups, measures)
+            if hooks:
+                call.pending_writes += hooks.closing_writes(groups)
             try:
-                for index, owner in enumerate(owners):
-                    owner._check_before_step(index, groups[index])
-                _warnings.warn_if_unscaled(groups, books)
-                self._leftover_masters.move_into_weights(self.state)
+                if not begun:
+                    self._check_and_warn_before_step()
                 any_gradient = self._stepper.step(
-                    groups, call.rules, self.state, status, call, limit
+                    groups, call.rules, self.state, status, call, limit, begun and begun.native
                 )
             except Exception:
-                if call.ranks and not call.ranks.has_added_up:
+                if call.ranks:
                     call.ranks.report_failure(groups)
                 raise
             books.groups_as_built = None
             if call.pending_writes:
                 self._leftover_masters.state_has_changed()
+            if hooks:
+                hooks.follow(groups)
         for team in call.teams:
             team._after_step()
         if scaler:
             _grad_scaler.report_overflow_of_rows(self, scaler, status.skipped)
-        if not any_gradient:
+        if not (any_gradient or (begun and begun.arrived)):
             _warnings.warn_if_replaced(groups, books)
         _warnings.warn_of_long_skips(groups, books, status, call.name)
+
+    def _check_and_warn_before_step(self) -> None:
+        groups, books = self.param_groups, self._books
+        for index, owner in enumerate(self._owners()):
+            owner._check_before_step(index, groups[index])
+        _warnings.warn_if_unscaled(groups, books)
+        self._leftover_masters.move_into_weights(self.state)
+
+    def no_step(self) -> AbstractContextManager[None]:
+        """Within it, `backward()` only accumulates gradients, also with `in_backward=True`."""
+        self._refuse_if_member("no_step()")
+        hooks = self._books.backward_hooks
+        return hooks.paused() if hooks else nullcontext()
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        super().zero_grad(set_to_none)
+        if hooks := self._books.backward_hooks:
+            hooks.follow(self.param_groups)
 
     # The loss scale and the reports. torch.compile must not see their numbers, as it would compile
     # again for each new value.
@@ -240,9 +290,14 @@ class Optimizer(torch.optim.Optimizer):
                 if name in first:
                     param_group.setdefault(name, first[name])
             _options.normalize(param_group)
+            if param_group.get("in_backward", self._in_backward) != self._in_backward:
+                raise ValueError("in_backward applies to all groups; give it to the constructor")
         super().add_param_group(param_group)
-        if self._combined is not None:
-            self._combined._group_was_added(self)
+        whole = (self._combined and self._combined()) or self
+        if whole is not self:
+            whole._group_was_added(self)
+        if hasattr(whole, "_books") and (hooks := whole._books.backward_hooks):
+            hooks.follow(whole.param_groups)
 
     def _group_was_added(self, member: Optimizer) -> None:
         """Only a Combined has members."""
@@ -281,14 +336,17 @@ class Optimizer(torch.optim.Optimizer):
     def __getstate__(self) -> dict[str, Any]:
         with self._books.lock:
             self._bring_groups_up_to_date()
-        own = ("_process_group", "_given_options", "_combined")
+        own = ("_process_group", "_given_options", "_in_backward")
         state = super().__getstate__() | {name: getattr(self, name) for name in own}
+        state["_combined"] = self._combined and self._combined()
         return state | {"loss_scale_is_unclaimed": self._books.loss_scale_is_unclaimed}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """PyTorch's loader ends with this too. It swaps groups and state in one go."""
         state = dict(state)
         unclaimed = state.pop("loss_scale_is_unclaimed", False)
+        if (whole := state.pop("_combined", None)) is not None and self._combined is None:
+            self._combined = weakref.ref(whole)  # Until the whole links its members.
         if hasattr(self, "_books") and "state" in state:
             state["state"].update(self._books.loaded_state)
         super().__setstate__(state)

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import dataclasses
 import threading
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
 from stepwell.optim._options import Group
 from stepwell.optim._ranks import FsdpGroups
+
+if TYPE_CHECKING:
+    from stepwell.optim._in_backward import BackwardHooks
 
 
 @dataclasses.dataclass
@@ -29,6 +32,8 @@ class Bookkeeping:
 
     # The norm at which an attached trainer wants the next step to clip; infinity only measures it.
     trainer_limit: float | None = None
+
+    backward_hooks: BackwardHooks | None = None  # With in_backward=True.
 
     steps_without_gradients: int = 0
     has_warned_of_scale: bool = False

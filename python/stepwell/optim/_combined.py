@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import operator
+import weakref
 from collections.abc import Iterable, Iterator, MutableMapping
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -28,30 +29,30 @@ class _CombinedOptions(StepOptions, total=False):
 class _MemberState(MutableMapping[Tensor, Any]):
     """A member's `state`: the entries of the whole that belong to its own parameters."""
 
-    def __init__(self, member: Optimizer, whole: Optimizer) -> None:
+    def __init__(self, member: Optimizer, whole: dict[Tensor, Any]) -> None:
         self._member, self._whole = member, whole
 
     def __getitem__(self, param: Tensor) -> Any:
-        return self._whole.state[param]
+        return self._whole[param]
 
     def __setitem__(self, param: Tensor, value: Any) -> None:
-        self._whole.state[param] = value
+        self._whole[param] = value
 
     def __delitem__(self, param: Tensor) -> None:
-        del self._whole.state[param]
+        del self._whole[param]
 
     def __contains__(self, param: object) -> bool:
         return any(param is own for own in self)
 
     def __iter__(self) -> Iterator[Tensor]:
         params = (p for group in self._member.param_groups for p in group["params"])
-        return (p for p in params if p in self._whole.state)
+        return (p for p in params if p in self._whole)
 
     def __len__(self) -> int:
         return sum(1 for _ in self)
 
     def get(self, param: Tensor, default: Any = None, /) -> Any:
-        return self._whole.state.get(param, default)
+        return self._whole.get(param, default)
 
     def clear(self) -> None:
         for param in list(self):
@@ -70,7 +71,8 @@ def _check_member(member: object) -> None:
     if inspect.unwrap(type(member).step) is not inspect.unwrap(Optimizer.step):
         raise TypeError(f"Combined: {name} has a step() of its own, which would never run")
     for option, default in _STEP_DEFAULTS.items():
-        values = [group.get(option, member._process_group) for group in member.param_groups]
+        own = getattr(member, f"_{option}", None)  # For those that no group holds.
+        values = [group.get(option, own) for group in member.param_groups]
         if any(value != default for value in values):
             raise ValueError(
                 f"Combined: {option} spans all members; give it to Combined, not to {name}"
@@ -128,8 +130,7 @@ class Combined(Optimizer):
         # The members stay as they were until all has been accepted.
         own_groups = self.param_groups
         self.param_groups = [group | shared for group in own_groups]
-        self._start()
-        self._check(self.param_groups)
+        self._check_and_start()
         for own, checked in zip(own_groups, self.param_groups, strict=True):
             own.update(checked)
         self.param_groups = own_groups
@@ -150,7 +151,9 @@ class Combined(Optimizer):
         start = 0
         for member, count in zip(self._members, self._group_counts, strict=True):
             member.param_groups = self.param_groups[start : start + count]
-            member.state, member._combined = _MemberState(member, self), self  # type: ignore[assignment]
+            member.state = _MemberState(member, self.state)  # type: ignore[assignment]
+            # With hooks, this must go as soon as the user drops it, so there must be no cycle.
+            member._combined = weakref.ref(self) if self._in_backward else lambda: self
             start += count
 
     def _owners(self) -> list[Optimizer]:
@@ -192,6 +195,7 @@ class Combined(Optimizer):
                 raise RuntimeError(
                     "Combined: a member's state has been replaced; change it in place"
                 )
+            member.state._whole = self.state  # Anything may have replaced it.
             if _torch_private.has_hooks(member):
                 raise RuntimeError("Combined: a member's hooks would never run; register them here")
             _torch_private.mark_as_stepped(member)

@@ -30,6 +30,7 @@ class StepOptions(TypedDict, total=False):
     loss_scale: float | DynamicLossScale | None
     seed: int
     process_group: "torch.distributed.ProcessGroup | None"
+    in_backward: bool
 
 
 class Options(StepOptions, total=False):
@@ -55,9 +56,12 @@ DEFAULTS: Group = {
     "seed": 0,
     "lazy": False,
     "process_group": None,
+    "in_backward": False,
 }
+# The others say how this process runs, so the optimizer keeps them, and no checkpoint has them.
+IN_GROUPS = DEFAULTS.keys() - {"process_group", "in_backward"}
 
-# The step options that groups hold. A process group cannot be saved, so the optimizer keeps that.
+# The step options that groups hold.
 SHARED_BY_GROUPS = ("max_grad_norm", "skip_nonfinite", "loss_scale", "seed")
 
 # Each way to name a state_dtype: torch.int8, "int8" or "torch.int8".
@@ -85,6 +89,12 @@ def require(holds: Any, what: str, value: object) -> None:
     """Refuses a constructor's argument in torch.optim's words."""
     if not holds:
         raise ValueError(f"Invalid {what}: {value}")
+
+
+def flag(name: str, value: object) -> bool:
+    if isinstance(value, str):  # "false" would count as true.
+        raise TypeError(f"{name} must be a bool, got {value!r}")
+    return bool(value)
 
 
 def normalize(group: Group) -> None:

@@ -95,11 +95,13 @@ class Ranks:
         return sums.tolist()
 
     def report_failure(self, groups: Sequence[Group]) -> None:
-        """Tells the ranks that expect our sums that this one has refused the step.
+        """Tells the ranks, if they still expect our sums, that this one has refused the step.
 
         It sends a sum that no squares can have. Ranks that add up on the host then raise. Those
         that do so on their GPU do not wait for the result, and so only skip the step.
         """
+        if self.has_added_up:
+            return
         homes = {local(p).device for group in groups for p in group["params"] if p.requires_grad}
         on_one_gpu = len(homes) == 1 and next(iter(homes)).type == "cuda" and not self.has_tables
         device = homes.pop() if on_one_gpu else "cpu"
@@ -143,6 +145,16 @@ def _fsdp_groups(params: Sequence[Tensor], known: FsdpGroups, has_group: bool) -
     return {id(p): known[id(p)] for p in flattened if known[id(p)][1]}
 
 
+def _meshes(params: Sequence[Any]) -> list[Any]:
+    return list({id(p.device_mesh): p.device_mesh for p in params if is_dtensor(p)}.values())
+
+
+def of_dtensors(groups: Sequence[Group], given: dist.ProcessGroup | None) -> Ranks | None:
+    """The ranks that share each tensor's norm in a step inside backward, if there are any."""
+    meshes = _meshes([p for group in groups for p in group["params"] if p.requires_grad])
+    return Ranks(given, meshes, [], {}) if meshes else None
+
+
 def join(
     groups: Sequence[Group],
     given: dist.ProcessGroup | None,
@@ -165,10 +177,10 @@ def join(
         sharded or options["max_grad_norm"] or skips or (options["loss_scale"] and skips is None)
     ):
         return None
-    meshes = {id(p.device_mesh): p.device_mesh for p in params if is_dtensor(p)}
+    meshes = _meshes(params)
     fsdp = _fsdp_groups(params, known, has_group=bool(given))
     if given or meshes or sharded or fsdp:
-        return Ranks(given, list(meshes.values()), [_sharded_team(p) for p in sharded], fsdp)
+        return Ranks(given, meshes, [_sharded_team(p) for p in sharded], fsdp)
     if 0 < len(handles) < len(params) and dist.get_world_size() > 1:
         raise ValueError(
             "step: each rank has its own gradients for a table, so each would clip and skip in its "

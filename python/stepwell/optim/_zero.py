@@ -14,7 +14,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from stepwell._tensors import LINK
 from stepwell.optim import _checkpoint, _options
 
-_OPTIONS = _options.DEFAULTS.keys() - {"process_group"}
+_OPTIONS = _options.IN_GROUPS
 
 
 def restore_options(inner: Any) -> None:

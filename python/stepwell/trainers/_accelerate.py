@@ -7,7 +7,7 @@ use is the accelerator's list of prepared optimizers.
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -17,6 +17,10 @@ from stepwell.trainers._mixins import Mixin, mix_in
 from stepwell.trainers._pending_norm import PendingNorm
 
 _UNSUPPORTED = {"DEEPSPEED": "DeepSpeed", "MEGATRON_LM": "Megatron-LM", "XLA": "XLA"}
+
+
+def _refuse_early_norm() -> NoReturn:
+    raise RuntimeError("attach: with in_backward=True, read the norm only after optimizer.step()")
 
 
 class _OptimizerMixin(Mixin):
@@ -58,7 +62,9 @@ class _AcceleratorMixin(Mixin):
         for prepared in self._stepwell_joined():
             if prepared._stepwell_norm is not None:  # That clipping was not meant for what follows.
                 prepared._stepwell_norm.value()
-        super().backward(_joining.scaled(loss, _joining.ours_among(self._optimizers)), **keywords)
+        optimizers = _joining.ours_among(self._optimizers)
+        with _joining.accumulating([] if self.sync_gradients else optimizers):
+            super().backward(_joining.scaled(loss, optimizers), **keywords)
 
     def _stepwell_joined(self) -> list[Any]:
         return [each for each in self._optimizers if isinstance(each, _OptimizerMixin)]
@@ -71,6 +77,10 @@ class _AcceleratorMixin(Mixin):
         if len(owners) != 1 or norm_type != 2 or not (self.sync_gradients and max_norm > 0):
             return self._stepwell_clip_now(params, max_norm, norm_type)  # No step does the same.
         (owner,) = owners
+        if owner.optimizer._in_backward:
+            _joining.check_has_clipped(owner.optimizer, max_norm)
+            owner._stepwell_norm = PendingNorm.of(_refuse_early_norm)
+            return owner._stepwell_norm
         if owner._stepwell_norm is not None:
             owner._stepwell_norm.value()
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -53,6 +54,11 @@ def refuse_back_end(name: str) -> None:
 def join(optimizer: Optimizer, options: dict[str, Any], scaler: Any) -> None:
     """`scaler` is the trainer's GradScaler, or None."""
     optimizer._set_options(options)
+    if scaler is not None and optimizer._in_backward:
+        raise ValueError(
+            "attach: in_backward=True cannot work under the trainer's GradScaler; train in bf16, "
+            "or with fp16 weights and loss_scale=DynamicLossScale()"
+        )
     if scaler is not None:
         mix_in(scaler, ScalerMixin)
         optimizer.defaults["fused"] = True  # Tells the trainer that the step unscales.
@@ -75,8 +81,29 @@ def clip_in_next_step(optimizer: Optimizer, limit: float) -> None:
     books.trainer_limit = min(float(limit), books.trainer_limit or float(limit))
 
 
+def check_has_clipped(optimizer: Optimizer, limit: float) -> None:
+    """With in_backward=True, a trainer's call to clip comes when the updates have been made."""
+    own = optimizer.param_groups[0]["max_grad_norm"]
+    limits = [each for each in (own, optimizer._books.trainer_limit) if each]
+    if not limits or min(limits) > limit:
+        raise RuntimeError(
+            "attach: in_backward=True has already used these gradients, so it is too late to clip "
+            f"them; give the optimizer max_grad_norm={limit}"
+        )
+
+
+@contextlib.contextmanager
+def accumulating(optimizers: Sequence[Optimizer]) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for optimizer in optimizers:
+            stack.enter_context(optimizer.no_step())
+        yield
+
+
 def refuse_clipping_by_value(optimizers: Sequence[Optimizer]) -> None:
-    """It would act on scaled gradients, and hide their overflows from the step."""
+    """It would act on scaled gradients, and hide their overflows from the step, or find none."""
+    if any(each._in_backward for each in optimizers):
+        raise ValueError("attach: with in_backward=True, gradients can be clipped only by norm")
     if any(each.param_groups[0]["loss_scale"] is not None for each in optimizers):
         raise ValueError("attach: with loss_scale, gradients can be clipped only by norm")
 
@@ -84,6 +111,8 @@ def refuse_clipping_by_value(optimizers: Sequence[Optimizer]) -> None:
 def has_exactly(optimizer: Optimizer, params: Iterable[Tensor]) -> bool:
     """Whether the optimizer's next step covers the gradients of `params`, and no others."""
     own = (p for group in optimizer.param_groups for p in group["params"])
+    if optimizer._in_backward:  # The gradients are gone.
+        return {id(p) for p in own if p.requires_grad} == {id(p) for p in params if p.requires_grad}
     return _with_gradients(own) == _with_gradients(params)
 
 

@@ -95,6 +95,13 @@ class _TrainerMixin(Mixin):
         _accelerate.attach(self.accelerator, _own(self._stepwell_options))
         return result
 
+    def training_step(self, *arguments: Any, **keywords: Any) -> Any:
+        """A step inside backward must know the limit before the trainer would clip."""
+        optimizer = _joining.unwrapped(self.optimizer)
+        if optimizer is not None and optimizer._in_backward:
+            _joining.clip_in_next_step(optimizer, max(self.args.max_grad_norm, 0) or torch.inf)
+        return super().training_step(*arguments, **keywords)
+
     def _load_from_checkpoint(self, *arguments: Any, **keywords: Any) -> None:
         """PEFT's loader turns 16-bit adapters into fp32 ones, perhaps as new Parameters.
 
