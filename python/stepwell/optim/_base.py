@@ -204,8 +204,9 @@ class Optimizer(torch.optim.Optimizer):
             try:
                 if not begun:
                     self._check_and_warn_before_step()
+                native = begun.native if begun else None
                 any_gradient = self._stepper.step(
-                    groups, call.rules, self.state, status, call, limit, begun and begun.native
+                    groups, call.rules, self.state, status, call, limit, native
                 )
             except Exception:
                 if call.ranks:
