@@ -237,6 +237,28 @@ def test_parameters_that_are_unfrozen_or_added_later():
     assert_same(run(inside=True), run(inside=False))
 
 
+@pytest.mark.usefixtures("_any_batch")
+def test_a_gan_as_the_docs_describe_it():
+    def run(inside):
+        torch.manual_seed(0)
+        generator, critic = torch.nn.Linear(9, 9), torch.nn.Linear(9, 1)
+        first, second = (
+            optim.AdamW(m.parameters(), in_backward=inside) for m in (critic, generator)
+        )
+        for real in torch.randn(3, 9):
+            fake = generator(torch.randn(9))
+            first.zero_grad()
+            (critic(real) - critic(fake.detach())).square().backward()
+            first.step()
+            second.zero_grad()
+            with first.no_step():
+                critic(fake).backward()
+            second.step()
+        return snapshot(first), snapshot(second)
+
+    assert_same(run(inside=True), run(inside=False))
+
+
 def sharded(rank, world):
     def run(options):
         torch.manual_seed(0)

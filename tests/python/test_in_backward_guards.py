@@ -3,6 +3,7 @@
 import copy
 import gc
 import threading
+from functools import partial
 
 import pytest
 import torch
@@ -38,12 +39,12 @@ def after_one_ordinary_step():
     return snapshot(optimizer)
 
 
-@pytest.mark.parametrize("between", [lambda optimizer: None, optim.AdamW.zero_grad])
-def test_a_second_backward_is_refused_and_changes_nothing(between):
+def test_a_second_backward_and_discarding_are_refused_and_change_nothing():
     model, optimizer = build()
     model(INPUT).sum().backward()
     for _ in range(2):
-        between(optimizer)
+        with pytest.raises(RuntimeError, match=r"zero_grad: .* already updated.*no_step"):
+            optimizer.zero_grad()
         with pytest.raises(RuntimeError, match=r"'2\.bias'\) has a second gradient.*no_step"):
             model(INPUT).sum().backward()
     optimizer.step()
@@ -86,9 +87,20 @@ def test_outside_clipping_is_refused_for_these_parameters_only(clip):
     optimizer.step()
 
 
-def test_gradscaler_is_refused():
+@pytest.mark.parametrize("run", [lambda f, x: f(x), partial(checkpoint, use_reentrant=True)])
+def test_gradscaler_is_refused_before_any_update_and_for_this_model_only(run):
     (model, optimizer), scaler = build(), torch.amp.GradScaler("cpu")
-    scaler.scale(model(INPUT).sum()).backward()
+    before = snapshot(optimizer)
+    with pytest.raises(RuntimeError, match="loss_scale=DynamicLossScale"):
+        scaler.scale(run(model, INPUT).sum()).backward()
+    assert_same(snapshot(optimizer), before)
+    optimizer.zero_grad()
+    scaler.scale(build(inside=False)[0](INPUT).sum()).backward()
+    torch.amp.GradScaler("cpu", enabled=False).scale(model(INPUT).sum()).backward()
+    optimizer.step()
+    assert_same(snapshot(optimizer), after_one_ordinary_step())
+    with optimizer.no_step():
+        scaler.scale(model(INPUT).sum()).backward()
     with pytest.raises(RuntimeError, match="loss_scale=DynamicLossScale"):
         scaler.step(optimizer)
 
@@ -102,8 +114,8 @@ def test_a_rate_that_is_set_after_backward_gets_a_warning():
 
 
 @pytest.mark.parametrize("error", [MemoryError, KeyboardInterrupt])
-@pytest.mark.parametrize("closes", [False, True])
-def test_an_exception_leaves_each_tensor_whole_and_the_optimizer_usable(error, closes):
+@pytest.mark.parametrize("then", ["step", "zero_grad", "state_dict"])
+def test_an_exception_leaves_each_tensor_whole_and_the_optimizer_usable(error, then):
     def fail(_):
         raise error
 
@@ -113,11 +125,10 @@ def test_an_exception_leaves_each_tensor_whole_and_the_optimizer_usable(error, c
     middle.register_hook(fail)
     with pytest.raises(error):
         model[2](middle).sum().backward()
-    if closes:
-        optimizer.step()
-    updated = closes or _in_backward._BATCH_ELEMENTS == 1
+    getattr(optimizer, then)()
+    assert all(p.grad is None for p in model.parameters())  # None leaks into the next batch.
+    updated = then == "step" or _in_backward._BATCH_ELEMENTS == 1
     assert_same(snapshot(optimizer), before[:2] + (after if updated else before)[2:])
-    model.zero_grad()
     model(INPUT).sum().backward()
     optimizer.step()
     assert [state["step"] for state in snapshot(optimizer)] == [1, 1, 1 + updated, 1 + updated]
@@ -199,5 +210,6 @@ def unreduced(rank, world):
     return True
 
 
+@pytest.mark.parametrize("_any_batch", [1], indirect=True)  # The ranks have their own.
 def test_gradients_that_are_not_yet_reduced_are_refused():
     assert all(on_ranks(2, unreduced))

@@ -22,6 +22,9 @@ if TYPE_CHECKING:
     from stepwell.optim._in_backward import BackwardHooks
 
 _living: weakref.WeakSet[BackwardHooks] = weakref.WeakSet()
+# A callback for each running backward pass whose loss a GradScaler has scaled. Only the pass holds
+# it, so it goes when the pass ends, even by an exception.
+_scaled_passes: weakref.WeakSet[Callable[[], None]] = weakref.WeakSet()
 
 
 def claim(hooks: BackwardHooks) -> None:
@@ -52,7 +55,10 @@ def check_parameters(params: list[Tensor], optimizer: Optimizer) -> None:
         )
 
 
-def refuse_retained_graph() -> None:
+def check_backward_pass() -> None:
+    """Before the running pass updates a weight."""
+    if _scaled_passes:
+        refuse_grad_scaler()
     if _torch_private.backward_retains_graph():
         raise RuntimeError(
             "in_backward=True would change weights that a graph with retain_graph=True or "
@@ -64,9 +70,18 @@ def refuse_retained_graph() -> None:
 def refuse_second_gradient(name: str) -> NoReturn:
     raise RuntimeError(
         f"in_backward=True: {name} has a second gradient before step(), which was dropped. To "
-        "accumulate, run every backward() but the last within optimizer.no_step(). If parts of the "
-        "model share it under activation checkpointing, pass use_reentrant=False. If this "
-        "optimizer is no longer in use, delete it"
+        "accumulate, run every backward() but the last within optimizer.no_step(), and likewise "
+        "one that is meant for another optimizer, as in a GAN. If parts of the model share it "
+        "under activation checkpointing, pass use_reentrant=False. If the last iteration was "
+        "interrupted, call step() to end it. If this optimizer is no longer in use, delete it"
+    )
+
+
+def refuse_discarding() -> NoReturn:
+    raise RuntimeError(
+        "zero_grad: in_backward=True has already updated the weights with these gradients; call "
+        "step() to end that iteration. Run a backward() whose gradients are not meant for this "
+        "optimizer, as in a GAN, within optimizer.no_step()"
     )
 
 
@@ -93,6 +108,29 @@ def _clip_by_method(method: Any, owner: object, *arguments: Any, **keywords: Any
 
 
 _wrap_once = functools.cache(run_around)
+
+
+def _note_scaled_pass(_: Tensor) -> None:
+    def at_end() -> None:
+        _scaled_passes.clear()
+
+    _scaled_passes.add(at_end)
+    _torch_private.after_backward(at_end)
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _scale(method: Any, scaler: Any, *arguments: Any, **keywords: Any) -> Any:
+    scaled = method(scaler, *arguments, **keywords)
+    if _living and scaler.is_enabled():
+        for loss in scaled if isinstance(scaled, list | tuple) else [scaled]:
+            if isinstance(loss, Tensor) and loss.requires_grad:
+                loss.register_hook(_note_scaled_pass)
+    return scaled
+
+
+def watch_grad_scalers() -> None:
+    """An optimizer would learn of a GradScaler only in `step()`, with its weights ruined."""
+    _wrap_once(torch.amp.GradScaler, "scale", _scale)
 
 
 def watch_clipping() -> None:

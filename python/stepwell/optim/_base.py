@@ -239,9 +239,10 @@ class Optimizer(torch.optim.Optimizer):
         return hooks.paused() if hooks else nullcontext()
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        super().zero_grad(set_to_none)
         if hooks := self._books.backward_hooks:
+            hooks.discard_gradients()
             hooks.follow(self.param_groups)
+        super().zero_grad(set_to_none)
 
     # The loss scale and the reports. torch.compile must not see their numbers, as it would compile
     # again for each new value.

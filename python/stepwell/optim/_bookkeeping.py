@@ -34,6 +34,8 @@ class Bookkeeping:
     trainer_limit: float | None = None
 
     backward_hooks: BackwardHooks | None = None  # With in_backward=True.
+    # Whether those hooks are paused, as an attached trainer is not in a backward pass of its own.
+    waits_for_trainer: bool = False
 
     steps_without_gradients: int = 0
     has_warned_of_scale: bool = False

@@ -45,10 +45,18 @@ class _OpenStep:
         self.rates = _rates(groups)
         self.ranks: _ranks.Ranks | None = None
         self.arrived: set[int] = set()  # The id() of each parameter that has had its gradient.
-        self.waiting: list[_Member] = []
+        # The gradients wait here, as in `.grad` an exception would leave them to the next batch.
+        self.waiting: list[tuple[_Member, Tensor]] = []
         self.waiting_elements = 0
         # By number, each backward pass that has not ended: the callback that it holds for its end.
         self.passes: dict[int, weakref.ref[Any]] = {}
+
+    def release_waiting(self) -> list[_Member]:
+        """Gives the waiting parameters their gradients back, and returns them."""
+        waiting, self.waiting, self.waiting_elements = self.waiting, [], 0
+        for member, grad in waiting:
+            member.param.grad = grad
+        return [member for member, _ in waiting]
 
     def was_abandoned(self) -> bool:
         """Whether an exception has ended a pass, which then dropped its callback uncalled."""
@@ -87,6 +95,7 @@ class BackwardHooks:
         self._members: dict[int, _Member] = {}  # This and the next are by id() of the parameter.
         self._hooks: dict[int, RemovableHandle] = {}
         weakref.finalize(self, _remove, self._hooks)
+        _backward_guards.watch_grad_scalers()
 
     def follow(self, groups: list[Group]) -> None:
         """Hooks the parameters that can be trained now. Any that it misses, `step()` updates."""
@@ -116,6 +125,14 @@ class BackwardHooks:
     def has_taken_any(self, params: list[Tensor]) -> bool:
         step = self.open_step
         return step is not None and not step.arrived.isdisjoint(map(id, params))
+
+    def discard_gradients(self) -> None:
+        """For `zero_grad()`, which is too late unless an exception has ended the backward pass."""
+        step = self.open_step
+        if step is not None and step.was_abandoned():
+            self.open_step = None
+        elif step is not None and step.arrived and not step.passes:
+            _backward_guards.refuse_discarding()
 
     def stop(self, *, superseded: bool = False) -> None:
         _remove(self._hooks)
@@ -152,18 +169,19 @@ class BackwardHooks:
             param.grad = None
             name = optimizer._call("step", optimizer.param_groups).name(self._members[id(param)].id)
             _backward_guards.refuse_second_gradient(name)
-        if self._pauses:
+        if self._pauses or optimizer._books.waits_for_trainer:
             return
-        _backward_guards.refuse_retained_graph()
+        _backward_guards.check_backward_pass()
         step = step or self._open(optimizer)
-        if (member := self._members.get(id(param))) is None:
+        if (member := self._members.get(id(param))) is None or param.grad is None:
             return
         if (number := _torch_private.backward_pass_number()) not in step.passes and number != -1:
             at_end = functools.partial(self._end_pass, optimizer, step, number)
             step.passes[number] = weakref.ref(at_end)
             _torch_private.after_backward(at_end)
         step.arrived.add(id(param))
-        step.waiting.append(member)
+        step.waiting.append((member, param.grad))
+        param.grad = None
         step.waiting_elements += param.numel()
         # FSDP2 calls the hook on a stream of its own, which a later hook could not rely on.
         if step.waiting_elements >= _BATCH_ELEMENTS or is_dtensor(param):
@@ -176,7 +194,7 @@ class BackwardHooks:
             del step.passes[number]
 
     def _update_waiting(self, optimizer: Optimizer, step: _OpenStep) -> None:
-        members, step.waiting, step.waiting_elements = step.waiting, [], 0
+        members = step.release_waiting()
         groups = optimizer.param_groups
         call = optimizer._call("step", groups)
         call.ranks = step.ranks
@@ -197,11 +215,13 @@ class BackwardHooks:
         """The open step, or a new one if no gradient has come."""
         if self.is_superseded:
             raise RuntimeError(
-                "step: a newer optimizer with in_backward=True has taken over these parameters"
+                "step: a newer optimizer with in_backward=True has taken over these parameters; "
+                "optimizers that share a parameter must leave in_backward off"
             )
         step = self.open_step or self._open(optimizer)
         if step.passes and _torch_private.in_backward():
             raise RuntimeError("step: with in_backward=True, call it after backward() has returned")
+        step.release_waiting()  # After an exception.
         if step.native.any_has_come and step.rates != _rates(optimizer.param_groups):
             step.rates = _rates(optimizer.param_groups)
             warnings.warn(
