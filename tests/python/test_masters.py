@@ -99,6 +99,12 @@ def test_bad_weights_change_nothing(change, message):
     assert_same(snapshot(optimizer), before)
 
 
+def test_a_path_in_place_of_the_weights_is_refused():
+    narrow, optimizer = narrow_twin(torch.float16)
+    with pytest.raises(TypeError, match="must be a state dict, got str"):
+        optimizer.load_master_state_dict(narrow, "weights.pt")
+
+
 def test_bits_that_are_lost_get_a_warning():
     narrow, weights = tied_model().bfloat16(), tied_model().state_dict()
     partial = optim.SGD(narrow[1].parameters())

@@ -174,6 +174,8 @@ def _store(optimizer: Optimizer, param: Tensor, place: tuple[int, int], value: T
 @torch.no_grad()
 def load(optimizer: Optimizer, model: Module, weights: Mapping[str, Any], strict: bool) -> None:
     entries, places = _entries(_LOAD, optimizer, model), _places(optimizer)
+    if not isinstance(weights, Mapping):
+        raise TypeError(f"{_LOAD}: the weights must be a state dict, got {type(weights).__name__}")
     values = _checked_values(model, entries, weights, strict)
     model.load_state_dict(values, strict=False)
     for entry in (entries[key] for key in values if id(entries[key]) in places):
