@@ -50,12 +50,21 @@ def read_rows(path: Path, tokenizer: Any) -> list[dict[str, torch.Tensor]]:
     return rows
 
 
+def last_checkpoint(output: Path, steps: int) -> str | None:
+    """Refuses a run that has finished, to which Trainer would add one more step."""
+    checkpoint: str | None = get_last_checkpoint(output) if output.is_dir() else None
+    if checkpoint and int(checkpoint.rpartition("-")[2]) >= steps and (output / "final").is_dir():
+        raise SystemExit(f"{output} has finished; raise --steps, or choose another --output")
+    return checkpoint
+
+
 def load_model(name: str, dtype: torch.dtype) -> Any:
     return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
 
 
 def main() -> None:
     arguments = parse_arguments()
+    checkpoint = last_checkpoint(arguments.output, arguments.steps)
     tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.model)
     rows = read_rows(arguments.text, tokenizer)
     held_out = min(len(rows) // 10, 32)
@@ -87,7 +96,6 @@ def main() -> None:
     )
     stepwell.trainers.attach(trainer)
 
-    checkpoint = get_last_checkpoint(arguments.output)
     if not (checkpoint or arguments.lora):  # Starts from all of the published bits.
         published = load_model(arguments.model, torch.float32).state_dict()
         trainer.create_optimizer().load_master_state_dict(model, published)

@@ -47,6 +47,11 @@ def materialized(tensor: Tensor) -> Tensor:
     return tensor.clone() if tensor._is_zerotensor() else tensor
 
 
+def as_subclass(tensor: Tensor, kind: type[Tensor]) -> Any:
+    """As the method of that name, which fails for a class with `__torch_dispatch__`."""
+    return Tensor._make_subclass(kind, tensor)
+
+
 def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
     """The indices and values of a COO tensor. The public accessors refuse one with duplicates."""
     return tensor._indices(), tensor._values()

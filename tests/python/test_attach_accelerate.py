@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import warnings
 
 import accelerate
 import pytest
@@ -35,11 +36,32 @@ def clip_then_add(accelerator, model):
     return norm
 
 
+def clip_then_by_value(accelerator, model):
+    norm = clip_all(accelerator, model)
+    accelerator.clip_grad_value_(model.parameters(), 0.01)
+    return norm
+
+
+def clip_then_a_part(accelerator, model):
+    norm = clip_all(accelerator, model)
+    accelerator.clip_grad_norm_(model[1].parameters(), 0.05)
+    return norm
+
+
+def clip_and_copy(accelerator, model):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # PyTorch prefers clone().
+        return torch.tensor(clip_all(accelerator, model))
+
+
 CLIPS = [
     clip_all,
     clip_and_look,
     clip_twice,
     clip_then_add,
+    clip_then_by_value,
+    clip_then_a_part,
+    clip_and_copy,
     lambda accelerator, model: accelerator.clip_grad_norm_([model[0].weight], 0.1),
     lambda accelerator, model: accelerator.clip_grad_norm_(model.parameters(), 0.1, norm_type=1),
     lambda accelerator, model: accelerator.clip_grad_value_(model.parameters(), 0.01) or 0,
@@ -85,7 +107,7 @@ def test_each_way_to_clip_gives_pytorchs_result(clip, late):
     torch.testing.assert_close(Loop(optim, late=late).run(clip), Loop(torch.optim).run(clip))
 
 
-@pytest.mark.parametrize("clip", [clip_all, clip_and_look, *CLIPS[4:]])
+@pytest.mark.parametrize("clip", [clip_all, clip_and_look, *CLIPS[-4:]])
 def test_overflows_are_skipped_and_hold_the_schedule(clip):
     def run(*arguments, **options):
         loop = Loop(*arguments, **options)
@@ -122,9 +144,45 @@ def test_inside_backward():
     with pytest.raises(RuntimeError, match="read the norm only after"):
         Loop(optim, in_backward=True, max_grad_norm=0.1).run(clip_and_look)
     with pytest.raises(RuntimeError, match="cannot be clipped or measured here"):
-        Loop(optim, in_backward=True, max_grad_norm=0.1).run(CLIPS[4])
+        Loop(optim, in_backward=True, max_grad_norm=0.1).run(CLIPS[-4])
     with pytest.raises(ValueError, match="under the trainer's GradScaler"):
         Loop(optim, True, in_backward=True)
+
+
+def test_inside_backward_no_sync_accumulates():
+    def run(loop):
+        with loop.accelerator.no_sync(loop.model):
+            loop.accelerator.backward(loop.model(INPUTS[0]).sum())
+        loop.accelerator.backward(loop.model(INPUTS[1]).sum())
+        loop.optimizer.step()
+        return loop.model.state_dict()
+
+    torch.testing.assert_close(run(Loop(optim, in_backward=True)), run(Loop(torch.optim)))
+
+
+def clipped(library):
+    loop = Loop(library)
+    loop.accelerator.backward(loop.model(INPUTS[0]).sum())
+    return loop, clip_all(loop.accelerator, loop.model)
+
+
+def test_the_norm_is_true_or_nan_if_the_prepared_optimizer_never_steps():
+    expected = clipped(torch.optim)[1]
+    for then, norm in [
+        (lambda loop: loop.optimizer.zero_grad(), expected),
+        (lambda loop: (loop.optimizer.optimizer.step(), loop.model.zero_grad()), expected),
+        (lambda loop: loop.model.zero_grad(), expected * torch.nan),
+    ]:
+        loop, found = clipped(optim)
+        then(loop)
+        torch.testing.assert_close(found + 0, norm, equal_nan=True)
+
+
+def test_an_edit_between_clipping_and_the_step_gets_a_warning():
+    loop, _ = clipped(optim)
+    loop.model[0].weight.grad[0] = 0
+    with pytest.warns(RuntimeWarning, match="changed after the call to clip"):
+        loop.optimizer.step()
 
 
 def test_save_state_resumes_exactly(tmp_path):

@@ -67,6 +67,20 @@ class ManualBigram(Bigram):
         optimizer.step()
 
 
+class AccumulatingBigram(ManualBigram):
+    """It clips after each batch, in two ways, and steps after every other."""
+
+    def training_step(self, batch, index):
+        optimizer = self.optimizers()
+        self.manual_backward(Methods.training_step(self, batch))
+        self.clip_gradients(optimizer, 0.1, "norm")
+        if index == 3:
+            self.clip_gradients(optimizer, 0.01, "value")
+        if index % 2:
+            optimizer.step()
+            optimizer.zero_grad()
+
+
 def fit(model, options=None, checkpoint=None, package=lightning, **settings):
     settings = {"max_epochs": 1, "enable_model_summary": False} | QUIET | settings
     trainer = package.Trainer(accelerator="cpu", **settings)
@@ -123,6 +137,37 @@ def test_inside_backward():
     torch.testing.assert_close(clipped.state_dict(), Bigram(optim).state_dict(), rtol=0, atol=1e-4)
     with pytest.raises(ValueError, match="clipped only by norm"):
         fit(inside, {"in_backward": True}, gradient_clip_val=1, gradient_clip_algorithm="value")
+
+
+def test_a_clipping_that_no_step_follows_takes_effect_in_its_turn():
+    ours, theirs = AccumulatingBigram(optim), AccumulatingBigram(torch.optim)
+    for model in (ours, theirs):
+        fit(model)
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
+
+
+def test_a_modules_own_clipping_is_not_silently_changed():
+    class Editing(Bigram):
+        def configure_gradient_clipping(self, optimizer, **settings):
+            super().configure_gradient_clipping(optimizer, **settings)
+            self.net[1].bias.grad.zero_()
+
+    with pytest.warns(RuntimeWarning, match="changed after the call to clip"):
+        fit(Editing(optim), gradient_clip_val=0.1, max_steps=1)
+    with pytest.raises(ValueError, match="give the optimizer max_grad_norm"):
+        fit(Editing(optim), {"in_backward": True}, gradient_clip_val=0.1)
+
+
+def test_inside_backward_only_the_trainers_own_passes_update():
+    class Probing(Bigram):
+        def on_train_batch_start(self, batch, index):
+            self.training_step(batch).backward()
+            self.zero_grad()
+
+    ours, theirs = Probing(optim), Probing(torch.optim)
+    trainers = [fit(model, {"in_backward": True}, max_steps=2) for model in (ours, theirs)]
+    ours.on_train_batch_start(TOKENS, 0)
+    torch.testing.assert_close(*(each.model.state_dict() for each in trainers))
 
 
 def test_a_loss_scale_is_applied_for_the_user():

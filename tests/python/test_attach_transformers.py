@@ -14,11 +14,13 @@ import trl
 
 import finetune
 import stepwell
-from attached import TOKENS, GradientWatch, masters, overflow_at
+from attached import TOKENS, GradientWatch, masters, no_collections, overflow_at  # noqa: F401
 from helpers import assert_same, fragments, snapshot
 from ranks import on_ranks
 from stepwell import optim
 from stepwell.trainers import attach
+
+pytestmark = pytest.mark.usefixtures("no_collections")
 
 ROWS = [{"input_ids": row, "labels": row} for row in TOKENS]
 
@@ -116,6 +118,33 @@ def test_inside_backward_it_clips_at_the_trainers_limit(tmp_path):
     assert 0 < max(moves) < 1.05e-5
 
 
+def test_inside_backward_other_passes_and_ctrl_c_do_no_harm(tmp_path):
+    class Meddler(transformers.TrainerCallback):
+        interrupts = True
+
+        def on_step_begin(self, *_, model, **__):
+            model(TOKENS, labels=TOKENS).loss.backward()
+            model.zero_grad()
+
+        def on_pre_optimizer_step(self, args, state, *_, **__):
+            if state.global_step == 2 and self.interrupts:
+                self.interrupts = False
+                raise KeyboardInterrupt
+
+    def run(inside):
+        keywords = {"callbacks": [Meddler()]}
+        trainer = trainer_of(tmp_path, None, keywords, max_steps=3, save_steps=2, max_grad_norm=0)
+        if inside:
+            attach(trainer, in_backward=True)
+        with pytest.raises(KeyboardInterrupt):
+            trainer.train()
+        trainer.model(TOKENS, labels=TOKENS).loss.backward()
+        trainer.train(resume_from_checkpoint=str(tmp_path / "checkpoint-2"))
+        return outcome(trainer_of(tmp_path, trainer.model, max_steps=2))
+
+    torch.testing.assert_close(run(inside=True), run(inside=False), rtol=1e-4, atol=1e-5)
+
+
 def test_inside_backward_is_refused_without_attach(tmp_path):
     model = llama()
     given = {"optimizers": (optim.AdamW(model.parameters(), in_backward=True), None)}
@@ -205,7 +234,19 @@ def two_ranks(rank, world, folder):
     resumed = trainer_of(folder / "resumed", **changes)
     attach(resumed)
     assert_same(outcome(resumed, folder / "checkpoint-4")[0], trainer.model.state_dict())
-    return trainer.model.state_dict()
+    return trainer.model.state_dict(), replica_whose_first_rank_reads_the_norm_early(rank)
+
+
+def replica_whose_first_rank_reads_the_norm_early(rank):
+    accelerator, model = accelerate.Accelerator(cpu=True), llama(torch.bfloat16)
+    attach(accelerator, loss_scale=4.0)
+    model, optimizer = accelerator.prepare(model, optim.SGD(model.parameters(), lr=1))
+    accelerator.backward(model(TOKENS[rank::2], labels=TOKENS[rank::2]).loss)
+    norm = accelerator.clip_grad_norm_(model.parameters(), 0.1)
+    early = norm.item() if rank == 0 else None
+    optimizer.step()
+    assert early is None or early == pytest.approx(optimizer.grad_norm.item(), rel=0.01)
+    return masters(optimizer, model)
 
 
 def test_two_ranks_and_resuming_their_checkpoint_in_one_process(tmp_path):
@@ -215,7 +256,7 @@ def test_two_ranks_and_resuming_their_checkpoint_in_one_process(tmp_path):
         tmp_path / "alone", per_device_train_batch_size=4, gradient_accumulation_steps=2
     )
     attach(alone)
-    torch.testing.assert_close(outcome(alone, tmp_path / "checkpoint-4")[0], first)
+    torch.testing.assert_close(outcome(alone, tmp_path / "checkpoint-4")[0], first[0])
 
 
 def test_the_arguments_are_read_when_training_starts(tmp_path):
@@ -242,6 +283,17 @@ def test_what_would_be_ignored_is_refused(tmp_path, monkeypatch):
     given = {"optimizers": (torch.optim.AdamW(llama().parameters()), None)}
     with pytest.raises(TypeError, match=r"got torch\.optim\.adamw\.AdamW"):
         attach(trainer_of(tmp_path, keywords=given))
+    with pytest.raises(TypeError, match=r"as Trainer\(optimizers="):
+        attach(trainer_of(tmp_path), optimizer=optim.AdamW(llama().parameters()))
+
+    class Building(transformers.Trainer):
+        def create_optimizer(self):
+            self.optimizer = optim.AdamW(self.model.parameters())
+
+    trainer = Building(llama(), settings(tmp_path))
+    attach(trainer, optimizer=optim.Lion)
+    with pytest.raises(TypeError, match="as you build the optimizer"):
+        trainer.create_optimizer()
     trainer = trainer_of(tmp_path)
     monkeypatch.setattr(
         accelerate.Accelerator, "distributed_type", accelerate.DistributedType.DEEPSPEED
@@ -280,6 +332,8 @@ def test_the_example_resumes_exactly_and_publishes_fp32(tmp_path, monkeypatch, c
     assert (early_step, step) == ("3:", "8:")
     assert loss < early_loss
     assert run("") == (step, loss)
+    with pytest.raises(SystemExit, match="has finished"):
+        run("")
     (file,) = (tmp_path / "finetuned" / "final").glob("*.safetensors")
     for weight in safetensors.torch.load_file(file).values():
         assert weight.dtype == torch.float32

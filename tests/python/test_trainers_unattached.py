@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers
 
+from attached import no_collections  # noqa: F401
 from helpers import assert_same, snapshot
 from stepwell import optim
 
@@ -18,6 +19,7 @@ TOKENS = (torch.arange(64)[:, None] + torch.arange(8)) % 16
 
 
 @MODES
+@pytest.mark.usefixtures("no_collections")
 def test_hugging_face_trainer(tmp_path, dtype, state_dtype):
     def run(folder, checkpoint=None):
         torch.manual_seed(0)

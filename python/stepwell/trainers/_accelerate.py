@@ -6,12 +6,14 @@ use is the accelerator's list of prepared optimizers.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Iterable, Iterator
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
+from stepwell._tensors import LINK, is_dtensor
 from stepwell.trainers import _joining
 from stepwell.trainers._mixins import Mixin, mix_in
 from stepwell.trainers._pending_norm import PendingNorm
@@ -26,13 +28,27 @@ def _refuse_early_norm() -> NoReturn:
 class _OptimizerMixin(Mixin):
     """For the wrapper that `prepare` puts around a Stepwell optimizer."""
 
+    # The result of a clipping that has been left to the step, and the gradients that it was for.
     _stepwell_norm: PendingNorm | None = None
+    _stepwell_versions: list[tuple[int, int]]
 
     def step(self, closure: Any = None) -> None:
+        norm = self._stepwell_norm if self.gradient_state.sync_gradients else None
+        if norm is not None:
+            _joining.warn_if_edited(self.optimizer, self._stepwell_versions)
         super().step(closure)
-        if self._stepwell_norm is not None and self.gradient_state.sync_gradients:
-            self._stepwell_norm.resolve(self.optimizer.grad_norm.float())
+        if norm is not None:
+            norm.resolve(self.optimizer.grad_norm.float())
             self._stepwell_norm = None
+
+    def zero_grad(self, *arguments: Any, **keywords: Any) -> None:
+        self._stepwell_settle()
+        super().zero_grad(*arguments, **keywords)
+
+    def _stepwell_settle(self) -> None:
+        """Does a clipping that was left to the step, as something else is about to come first."""
+        if self._stepwell_norm is not None and not self.optimizer._in_backward:
+            self._stepwell_norm.settle()
 
     @property
     def step_was_skipped(self) -> bool:
@@ -57,14 +73,20 @@ class _AcceleratorMixin(Mixin):
         if optimizer := _joining.unwrapped(prepared):
             _joining.join(optimizer, self._stepwell_options, self.scaler)
             mix_in(prepared, _OptimizerMixin)
+            prepared._stepwell_norm = None
 
     def backward(self, loss: Tensor, **keywords: Any) -> None:
         for prepared in self._stepwell_joined():
-            if prepared._stepwell_norm is not None:  # That clipping was not meant for what follows.
-                prepared._stepwell_norm.value()
+            prepared._stepwell_settle()
         optimizers = _joining.ours_among(self._optimizers)
         with _joining.accumulating([] if self.sync_gradients else optimizers):
             super().backward(_joining.scaled(loss, optimizers), **keywords)
+
+    @contextlib.contextmanager
+    def no_sync(self, model: Any) -> Iterator[None]:
+        optimizers = [each.optimizer for each in self._stepwell_joined()]
+        with super().no_sync(model), _joining.accumulating(optimizers):
+            yield
 
     def _stepwell_joined(self) -> list[Any]:
         return [each for each in self._optimizers if isinstance(each, _OptimizerMixin)]
@@ -73,24 +95,51 @@ class _AcceleratorMixin(Mixin):
         self, parameters: Tensor | Iterable[Tensor], max_norm: float, norm_type: float = 2
     ) -> Any:
         params = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+        self._stepwell_settle_any_of(params)
         owners = [e for e in self._stepwell_joined() if _joining.has_exactly(e.optimizer, params)]
         if len(owners) != 1 or norm_type != 2 or not (self.sync_gradients and max_norm > 0):
             return self._stepwell_clip_now(params, max_norm, norm_type)  # No step does the same.
         (owner,) = owners
-        if owner.optimizer._in_backward:
-            _joining.check_has_clipped(owner.optimizer, max_norm)
-            owner._stepwell_norm = PendingNorm.of(_refuse_early_norm)
+        optimizer = owner.optimizer
+        versions = owner._stepwell_versions = _joining.gradient_versions(optimizer)
+        if optimizer._in_backward:
+            _joining.check_has_clipped(optimizer, max_norm)
+            if owner._stepwell_norm is None:
+                owner._stepwell_norm = PendingNorm.of(_refuse_early_norm)
             return owner._stepwell_norm
-        if owner._stepwell_norm is not None:
-            owner._stepwell_norm.value()
 
         def clip_now() -> Tensor:
-            owner._stepwell_norm = owner.optimizer._books.trainer_limit = None
-            return self._stepwell_clip_now(params, max_norm, norm_type)
+            has_stepped = optimizer._books.trainer_limit is None  # Without its wrapper.
+            owner._stepwell_norm = optimizer._books.trainer_limit = None
+            if has_stepped:
+                return optimizer.grad_norm.float()  # type: ignore[no-any-return]
+            _joining.warn_if_edited(optimizer, versions)
+            norm = self._stepwell_clip_now(params, max_norm, norm_type)
+            were_freed = versions and not _joining.gradient_versions(optimizer)
+            return norm * torch.nan if were_freed else norm
 
-        _joining.clip_in_next_step(owner.optimizer, max_norm)
-        owner._stepwell_norm = PendingNorm.of(clip_now)
+        def measure() -> Tensor:
+            if _joining.gradient_versions(optimizer) != versions:
+                return clip_now()
+            grads = [p.grad for p in params if p.grad is not None]
+            scale = _joining.scale_of_gradients(optimizer, self.scaler)
+            return torch.nn.utils.get_total_norm(grads) / scale
+
+        # Perhaps only one replica looks at the norm. Clipping there would round in another way
+        # than the others' steps do, and the replicas would drift apart.
+        has_replicas = self.distributed_type.name.startswith("MULTI_")
+        only_measures = has_replicas and not any(is_dtensor(p) or hasattr(p, LINK) for p in params)
+        _joining.clip_in_next_step(optimizer, max_norm)
+        owner._stepwell_norm = PendingNorm.of(clip_now, measure if only_measures else None)
         return owner._stepwell_norm
+
+    def _stepwell_settle_any_of(self, params: list[Tensor]) -> None:
+        """Clippings of the same gradient must take effect in the order of their calls."""
+        for prepared in self._stepwell_joined():
+            if prepared._stepwell_norm is not None:
+                own = {id(p) for group in prepared.param_groups for p in group["params"]}
+                if not own.isdisjoint(map(id, params)):
+                    prepared._stepwell_settle()
 
     def _stepwell_clip_now(self, params: list[Tensor], max_norm: float, norm_type: float) -> Tensor:
         one = torch.ones((), device="cpu")
@@ -100,6 +149,8 @@ class _AcceleratorMixin(Mixin):
 
     def clip_grad_value_(self, *arguments: Any, **keywords: Any) -> None:
         _joining.refuse_clipping_by_value(_joining.ours_among(self._optimizers))
+        for prepared in self._stepwell_joined():
+            prepared._stepwell_settle()
         super().clip_grad_value_(*arguments, **keywords)
 
 

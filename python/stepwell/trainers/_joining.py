@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from stepwell import _torch_private
+from stepwell._tensors import LINK
 from stepwell.optim import _options
 from stepwell.optim._base import Optimizer
 from stepwell.trainers._mixins import mix_in
@@ -23,14 +27,14 @@ def unwrapped(optimizer: Any) -> Optimizer | None:
     return optimizer if isinstance(optimizer, Optimizer) else None
 
 
-def ours_among(optimizers: Sequence[Any]) -> list[Optimizer]:
+def ours_among(optimizers: Sequence[Any], advice: str = "") -> list[Optimizer]:
     """Refuses a list that has only other libraries' optimizers, as attaching would do nothing."""
     ours = [found for each in optimizers if (found := unwrapped(each))]
     if optimizers and not ours:
         kind = type(getattr(optimizers[0], "optimizer", optimizers[0]))
         raise TypeError(
             f"attach: the optimizer must be one of stepwell.optim, got {kind.__module__}."
-            f"{kind.__name__}"
+            f"{kind.__name__}{advice}"
         )
     return ours
 
@@ -54,6 +58,7 @@ def refuse_back_end(name: str) -> None:
 def join(optimizer: Optimizer, options: dict[str, Any], scaler: Any) -> None:
     """`scaler` is the trainer's GradScaler, or None."""
     optimizer._set_options(options)
+    forget_open_step(optimizer)
     if scaler is not None and optimizer._in_backward:
         raise ValueError(
             "attach: in_backward=True cannot work under the trainer's GradScaler; train in bf16, "
@@ -62,6 +67,14 @@ def join(optimizer: Optimizer, options: dict[str, Any], scaler: Any) -> None:
     if scaler is not None:
         mix_in(scaler, ScalerMixin)
         optimizer.defaults["fused"] = True  # Tells the trainer that the step unscales.
+
+
+def forget_open_step(optimizer: Optimizer) -> None:
+    """An exception or Ctrl-C may have come between the backward pass and the step."""
+    books = optimizer._books
+    books.trainer_limit = None
+    if books.backward_hooks:
+        books.backward_hooks.open_step = None
 
 
 def scaled(loss: Tensor, optimizers: Sequence[Optimizer]) -> Tensor:
@@ -75,10 +88,36 @@ def scaled(loss: Tensor, optimizers: Sequence[Optimizer]) -> Tensor:
     return scaling[0].scale(loss) if scaling else loss
 
 
+def scale_of_gradients(optimizer: Optimizer, scaler: Any) -> float:
+    """By how much the gradients are too large now. `scaler` is the trainer's, or None."""
+    if scaler is not None and id(optimizer) not in scaler._stepwell_unscaled:
+        return float(scaler.get_scale())
+    return scaled(torch.ones((), device="cpu"), [optimizer]).item()
+
+
 def clip_in_next_step(optimizer: Optimizer, limit: float) -> None:
     """The optimizer's own `max_grad_norm` applies as well, so the smaller limit counts."""
     books = optimizer._books
     books.trainer_limit = min(float(limit), books.trainer_limit or float(limit))
+
+
+def gradient_versions(optimizer: Optimizer) -> list[tuple[int, int]]:
+    """Values that differ once a dense parameter's gradient has been edited, replaced or freed."""
+    params = (p for group in optimizer.param_groups for p in group["params"])
+    grads = (p.grad for p in params if not hasattr(p, LINK))
+    return [(id(grad), _torch_private.version_of(grad)) for grad in grads if grad is not None]
+
+
+def warn_if_edited(optimizer: Optimizer, versions: list[tuple[int, int]]) -> None:
+    """`versions` are from the time when the trainer asked for clipping."""
+    if gradient_versions(optimizer) not in (versions, []):
+        warnings.warn(
+            "attach: gradients were changed after the call to clip them. That call only notes the "
+            "limit, so the norm and the clipping are those of the changed gradients; change them "
+            "before the call, or in register_hook",
+            RuntimeWarning,
+            stacklevel=1,
+        )
 
 
 def check_has_clipped(optimizer: Optimizer, limit: float) -> None:
@@ -98,6 +137,18 @@ def accumulating(optimizers: Sequence[Optimizer]) -> Iterator[None]:
         for optimizer in optimizers:
             stack.enter_context(optimizer.no_step())
         yield
+
+
+@contextlib.contextmanager
+def stepping_in_backward(optimizers: Sequence[Optimizer]) -> Iterator[None]:
+    """Around a trainer's own backward pass. Others, as a callback's, must not update weights."""
+    try:
+        for optimizer in optimizers:
+            optimizer._books.waits_for_trainer = False
+        yield
+    finally:
+        for optimizer in optimizers:
+            optimizer._books.waits_for_trainer = True
 
 
 def refuse_clipping_by_value(optimizers: Sequence[Optimizer]) -> None:

@@ -3,36 +3,49 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
+
+from stepwell._torch_private import as_subclass
 
 
 class PendingNorm(Tensor):
     """A tensor that stands for the norm, which the step supplies through `resolve`.
 
     Code that looks at it earlier, say to decide whether to step, must get the true value too. It
-    then calls `clip_now`, at the cost of the pass over the gradients that was to be saved.
+    then calls `measure` if there is one, and else `clip_now`, at the cost of the pass over the
+    gradients that was to be saved.
     """
 
     _clip_now: Callable[[], Tensor] | None
-    _value: Tensor
+    _measure: Callable[[], Tensor] | None
+    _value: Tensor | None
 
     @classmethod
-    def of(cls, clip_now: Callable[[], Tensor]) -> PendingNorm:
-        norm = torch.full((), torch.nan, device="cpu").as_subclass(cls)
-        norm._clip_now = clip_now
+    def of(
+        cls, clip_now: Callable[[], Tensor], measure: Callable[[], Tensor] | None = None
+    ) -> PendingNorm:
+        norm: PendingNorm = as_subclass(torch.full((), torch.nan, device="cpu"), cls)
+        norm._clip_now, norm._measure, norm._value = clip_now, measure, None
         return norm
 
     def resolve(self, value: Tensor) -> None:
-        if self._clip_now is not None:
-            self._value, self._clip_now = value, None
+        self._value = value if self._value is None else self._value
+        self._clip_now = self._measure = None
 
-    def value(self) -> Tensor:
+    def settle(self) -> None:
+        """Clips now, unless that has been done."""
         if self._clip_now is not None:
             self.resolve(self._clip_now())
-        return self._value
+
+    def value(self) -> Tensor:
+        if self._value is None and self._measure is not None:
+            self._value = self._measure()
+        elif self._value is None:
+            self.settle()
+        return cast(Tensor, self._value)
 
     @classmethod
     def __torch_function__(
@@ -40,6 +53,13 @@ class PendingNorm(Tensor):
     ) -> Any:
         keywords = {name: _replaced(value) for name, value in (kwargs or {}).items()}
         return function(*_replaced(args), **keywords)
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        """For the few functions, such as `torch.tensor`, that do not ask the method above."""
+        return cls.__torch_function__(function, types, args, kwargs)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.value().__reduce_ex__(protocol)

@@ -61,7 +61,7 @@ def _check(trainer: Any, options: dict[str, Any]) -> None:
     if transformers.utils.is_sagemaker_mp_enabled():
         _joining.refuse_back_end("SageMaker's model parallelism")
     if trainer.optimizer is not None:
-        _joining.ours_among([trainer.optimizer])
+        _joining.ours_among([trainer.optimizer], "; call attach before the trainer builds its own")
         _joining.check_options(options)
         return
     if trainer.optimizer_cls_and_kwargs is None and arguments.optim not in _REPLACEABLE:
@@ -70,16 +70,23 @@ def _check(trainer: Any, options: dict[str, Any]) -> None:
             'it out, and for 8-bit moments pass state_dtype="int8" to attach'
         )
     chosen = options.get("optimizer", optim.AdamW)
+    if isinstance(chosen, torch.optim.Optimizer) or chosen is optim.Combined:
+        raise TypeError(
+            "attach: optimizer must be the class of one rule; pass an optimizer that you build "
+            "as Trainer(optimizers=(optimizer, None))"
+        )
     if not (isinstance(chosen, type) and issubclass(chosen, Optimizer)):
         raise TypeError(f"attach: optimizer must be a class of stepwell.optim, got {chosen!r}")
 
 
 class _TrainerMixin(Mixin):
     _stepwell_options: dict[str, Any]
+    _stepwell_has_chosen = False  # Whether the class and arguments of an optimizer came from here.
     optimizer_cls_and_kwargs: tuple[Any, dict[str, Any]] | None
 
     def get_optimizer_cls_and_kwargs(self, *arguments: Any, **keywords: Any) -> tuple[Any, Any]:
         original, settings = super().get_optimizer_cls_and_kwargs(*arguments, **keywords)
+        self._stepwell_has_chosen = True
         return _replacement(original, settings, self._stepwell_options)
 
     def create_optimizer(self, *arguments: Any, **keywords: Any) -> Any:
@@ -90,7 +97,10 @@ class _TrainerMixin(Mixin):
             result = super().create_optimizer(*arguments, **keywords)
         finally:
             self.optimizer_cls_and_kwargs = given
-        _joining.ours_among([self.optimizer])  # A subclass may have built another.
+        (optimizer,) = _joining.ours_among([self.optimizer])  # A subclass may have built another.
+        if given is None and not self._stepwell_has_chosen:
+            _joining.check_options(self._stepwell_options)
+        optimizer._books.waits_for_trainer = True
         # A search for hyperparameters may have made a new accelerator.
         _accelerate.attach(self.accelerator, _own(self._stepwell_options))
         return result
@@ -98,9 +108,18 @@ class _TrainerMixin(Mixin):
     def training_step(self, *arguments: Any, **keywords: Any) -> Any:
         """A step inside backward must know the limit before the trainer would clip."""
         optimizer = _joining.unwrapped(self.optimizer)
-        if optimizer is not None and optimizer._in_backward:
-            _joining.clip_in_next_step(optimizer, max(self.args.max_grad_norm, 0) or torch.inf)
-        return super().training_step(*arguments, **keywords)
+        if optimizer is None or not (optimizer._in_backward and self.accelerator.sync_gradients):
+            return super().training_step(*arguments, **keywords)
+        _joining.clip_in_next_step(optimizer, max(self.args.max_grad_norm, 0) or torch.inf)
+        with _joining.stepping_in_backward([optimizer]):
+            return super().training_step(*arguments, **keywords)
+
+    def train(self, *arguments: Any, **keywords: Any) -> Any:
+        try:
+            return super().train(*arguments, **keywords)
+        finally:
+            if optimizer := _joining.unwrapped(self.optimizer):
+                _joining.forget_open_step(optimizer)
 
     def _load_from_checkpoint(self, *arguments: Any, **keywords: Any) -> None:
         """PEFT's loader turns 16-bit adapters into fp32 ones, perhaps as new Parameters.
