@@ -140,15 +140,15 @@ StepOptions read_options(const nb::list& groups) {
   return options;
 }
 
-bool adopt_carried(const nb::dict& group, StepStatus& status) {
-  bool changed = false;
+void adopt_carried(const nb::dict& group, StepStatus& status) {
   for_each_carried(status, [&]<class T>(const char* name, T& own) {
-    const nb::handle given = PyDict_GetItemString(group.ptr(), name);
-    const T value = given ? nb::cast<T>(given) : T{0};
-    changed |= value != own;
-    own = value;
+    nb::object given = nb::borrow(PyDict_GetItemString(group.ptr(), name));
+    if (given && !PyFloat_Check(given.ptr()) && !PyLong_Check(given.ptr()) &&
+        nb::hasattr(given, "is_cuda")) {  // From a status on a GPU, where all are float64.
+      given = std::is_integral_v<T> ? nb::object(nb::int_(given)) : nb::float_(given);
+    }
+    own = given ? nb::cast<T>(given) : T{0};
   });
-  return changed;
 }
 
 void publish_carried(const StepStatus& status, const nb::list& groups) {

@@ -18,9 +18,9 @@ Group read_group(const nb::dict& values, const std::string& rule, const nb::dict
 StepOptions read_options(const nb::list& groups);
 
 /// Every group has a copy of the four numbers that a status carries from step to step, since groups
-/// are all that PyTorch's tools save beside the parameters' state. Takes them from `group`, and
-/// returns whether they differed, as they do after such a tool has loaded a checkpoint.
-bool adopt_carried(const nb::dict& group, StepStatus& status);
+/// are all that PyTorch's tools save beside the parameters' state. Takes them from `group`, where
+/// such a tool may have loaded a checkpoint.
+void adopt_carried(const nb::dict& group, StepStatus& status);
 
 /// Writes those copies. It runs no Python code.
 void publish_carried(const StepStatus& status, const nb::list& groups);

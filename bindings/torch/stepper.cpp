@@ -61,8 +61,10 @@ void store(StepStatus copy, StepStatus& status) {
 
 /// The options of the next step. It first takes over any numbers that were loaded into the groups.
 StepOptions options_for(const nb::list& groups, nb::handle status, std::optional<double> limit) {
-  if (adopt_carried(nb::cast<nb::dict>(groups[0]), nb::cast<StepStatus&>(status))) {
-    status.attr("send_to_device")();
+  if (status.attr("on_device").is_none()) {
+    adopt_carried(nb::cast<nb::dict>(groups[0]), nb::cast<StepStatus&>(status));
+  } else {
+    status.attr("follow")(groups);
   }
   StepOptions options = read_options(groups);
   if (limit) options.max_grad_norm = std::min(options.max_grad_norm.value_or(*limit), *limit);
@@ -108,7 +110,9 @@ class Stepper {
       if (nb::cast<bool>(scaler.attr("has_unchecked_tables"))) options.skip_nonfinite = true;
     }
     options.name_of = name_through(call);
-    if (reader.gpu_parameter() && !begun) status.attr("move_to")(reader.gpu_parameter());
+    if (reader.gpu_parameter() && !begun) {
+      status.attr("move_to")(reader.gpu_parameter(), group_dicts);
+    }
 
     Ranks peers(ranks, status);
     const detail::StepExtras extras{reader.tables(), ranks.is_none() ? nullptr : &peers,
@@ -128,7 +132,7 @@ class Stepper {
     // Commit. On a GPU the host does not know yet whether the step was skipped.
     const bool wrote = !next.skipped || next.on_device;
     store(next, own_status);
-    publish_carried(own_status, group_dicts);
+    if (!next.on_device) publish_carried(own_status, group_dicts);
     if (begun && begun->measures()) publish_squares(begun->squares(), group_dicts);
     for (const nb::handle write : pending) write();
     if (wrote) bump_versions_(reader.prefetch_updated());
@@ -259,8 +263,7 @@ void bind_stepper(nb::module_& module) {
       .def_ro("skipped", &StepStatus::skipped)
       .def_ro("grad_norm", &StepStatus::grad_norm)
       .def_ro("first_nonfinite", &StepStatus::first_nonfinite)
-      .def("adopt",
-           [](StepStatus& status, const nb::dict& group) { return adopt_carried(group, status); })
+      .def("adopt", [](StepStatus& status, const nb::dict& group) { adopt_carried(group, status); })
       .def("publish", publish_carried)
       .def("loss_scale", [](const StepStatus& status, const nb::list& groups) {
         return loss_scale(read_options(groups), status);

@@ -133,6 +133,7 @@ struct StepStatus {
   /// Optional: kDeviceStatusSize float64 zeros on a GPU. The status then lives there, and a step
   /// whose tensors are all on that GPU never waits for it. The first seven hold the members above,
   /// with `first_nonfinite` counted from 1; the members themselves lag until fetch_status().
+  /// Also call that after writing to it, or the next step may return a status from before.
   TensorView on_device;
 };
 

@@ -112,7 +112,7 @@ class Batch::Upload {
     Control& control = batch.control();
     const Control before = control;
     place_scratch(memory_.data());
-    Control* const there = reinterpret_cast<Control*>(memory_.data());
+    Control* const there = this->control();
     if (!control.shared_squares) control.shared_squares = &there->squares;
     if (!control.status) control.status = &there->own_status;
     runtime().upload(batch.queue_, memory_.data(), batch.table_.data(), batch.table_.bytes());
@@ -120,6 +120,9 @@ class Batch::Upload {
     control = before;
     for (const Ref<Job> job : batch.sparse_jobs_) sum_rows(batch.table_[job].sparse);
   }
+
+  /// Its address on the GPU.
+  Control* control() const { return reinterpret_cast<Control*>(memory_.data()); }
 
   void launch(std::size_t kernel, const Line& line, std::int64_t blocks,
               std::int64_t tiles_per_block = 0, std::uint32_t subject = 0) const {
@@ -199,6 +202,11 @@ Batch::~Batch() = default;
 void Batch::upload() { upload_ = std::make_unique<Upload>(*this); }
 
 const SquareSum* Batch::measure() const { return upload_->measure(); }
+
+const Fault* Batch::check() const {
+  upload_->launch(Singles::kId<Prepare>, norm_, 1, 0, Prepare::kOnlyCheck);
+  return &upload_->control()->fault;
+}
 
 void Batch::update() const {
   upload_->launch(Singles::kId<Prepare>, norm_, 1);

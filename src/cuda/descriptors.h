@@ -2,6 +2,7 @@
 // to memory of the call's own on the GPU.
 #pragma once
 
+#include "cuda/mailbox.h"
 #include "formats/number.h"
 #include "formats/operands.h"
 #include "formats/registry.h"
@@ -27,20 +28,6 @@ template <class T>
 struct List {
   Ref<T> first;
   std::uint32_t count = 0;
-};
-
-/// Names a fault that only the GPU can see. The host keeps the words; see reports.h.
-struct FaultSite {
-  std::uint32_t message;  // Counted from 1; 0 is no fault.
-  std::uint32_t owner;    // As in base::Label.
-};
-
-/// Host memory that the GPU writes, and that the host can look at without waiting.
-struct Mailbox {
-  FaultSite fault;
-  double fault_value;
-  rule::Status status;
-  const rule::Status* status_source;
 };
 
 /// A one-element tensor that is read when the step runs.
@@ -132,6 +119,8 @@ struct Control {
   rule::SquareSum* partial_sums;
   std::int64_t partial_count;
 
+  Fault fault;  // What a check before the verdict has found.
+
   // The verdict.
   double grad_factor;
   bool skipped;
@@ -156,7 +145,7 @@ struct Launch {
   std::int64_t blocks;
   std::int64_t tiles_per_block;
   List<Entry> entries;
-  std::uint32_t subject;  // The offset of a Sparse or a Conversion.
+  std::uint32_t subject;  // The offset of a Sparse or a Conversion, or Prepare::kOnlyCheck.
 
   template <class T>
   STEPWELL_INLINE T& operator[](Ref<T> ref) const {

@@ -11,7 +11,8 @@ void check(cudaError_t result, const char* action);
 
 inline cudaStream_t stream_of(Queue queue) { return static_cast<cudaStream_t>(queue.stream); }
 
-// Both run on the current device.
+// These run on the current device.
+void upload_as_arguments(Queue queue, std::byte* to, const std::byte* from, std::size_t bytes);
 void launch_kernel(Queue queue, std::size_t kernel, const Launch& launch);
 void sort_rows_with_cub(Queue queue, const Sparse& sparse);
 

@@ -151,9 +151,18 @@ void Executor::set_verdict_inputs(const plan::Verdict& verdict) {
 
 rule::SquareSum Executor::measure() {
   if (!plan_->policy.measures) return rule::SquareSum::empty();
+  batch_.control().factor_message = site({plan_->names.weight}, plan::kFactorExpectation).message;
   batch_.upload();
+  // The host waits here anyway, so a bad value can stop the step on every device and rank.
+  const rule::SquareSum* const sum = batch_.measure();
+  const Fault* const outcome = batch_.check();
   rule::SquareSum total{};
-  runtime().download(queue_, &total, batch_.measure(), sizeof total);
+  runtime().download(queue_, &total, sum, sizeof total);
+  if (total.refused_by_a_peer()) {
+    Fault fault{};
+    runtime().download(queue_, &fault, outcome, sizeof fault);
+    reports_.raise(*plan_->call, fault);
+  }
   batch_.release();  // The facts are not in this copy of the descriptors yet.
   return total;
 }
@@ -179,7 +188,9 @@ void StreamDecider::measure() {
   executor_.batch_.upload();
   if (!executor_.plan_->policy.measures) return;
   executor_.batch_.measure();
-  if (peers_) peers_->add_up_on_device();
+  if (!peers_) return;
+  executor_.batch_.check();
+  peers_->add_up_on_device();
 }
 
 plan::Verdict StreamDecider::decide() {

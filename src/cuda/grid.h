@@ -9,7 +9,6 @@
 //   threads(f)       calls f(thread) for each of kThreads threads, and then waits for them all
 //   teams<kAll>(f)   calls f(team) for each team of kTeam threads. With kAll, every team makes the
 //                    same number of exchanges
-//   publish()        puts this thread's writes so far before its later ones, as the host sees them
 //
 // A team has index(), and exchange(first, second): each member computes `state = first(member)`,
 // the members replace each of `state.tops` by the team's largest, and each calls

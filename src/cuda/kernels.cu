@@ -44,8 +44,6 @@ struct DeviceBlock {
     DeviceTeam<kWholeWarp> team;
     work(team);
   }
-
-  __device__ void publish() const { __threadfence_system(); }
 };
 
 /// Without a number of blocks to aim for, ptxas spills registers to fit one more.

@@ -11,14 +11,9 @@ namespace stepwell::cuda {
 
 class Prepare {
  public:
-  struct Fault {
-    FaultSite site;
-    double value;
-
-    STEPWELL_INLINE void note(FaultSite cause, double found) {
-      if (site.message == 0) *this = {cause, found};
-    }
-  };
+  /// As the launch's subject: only look for a bad value, and mark the sum of squares if there is
+  /// one. All who share that sum then skip the step, and not this GPU alone.
+  static constexpr std::uint32_t kOnlyCheck = 1;
 
   struct Shared {
     Fault faults[kThreads];
@@ -26,7 +21,8 @@ class Prepare {
 
   template <class Block>
   STEPWELL_INLINE static void run(const Launch& launch, Shared& shared, Block& block) {
-    const Control& control = launch.control();
+    Control& control = launch.control();
+    const bool only_checks = launch.subject == kOnlyCheck;
     const auto each = [&]<class T>(List<T> list, int thread, auto visit) {
       STEPWELL_KEEP_LOOP
       for (std::uint32_t i = thread; i < list.count; i += kThreads) {
@@ -42,9 +38,12 @@ class Prepare {
            [&](const Entry& entry) { prepare(launch, launch[entry.job], shared.faults[thread]); });
     });
     block.threads([&](int thread) {
-      if (thread == 0) decide(launch.control(), shared, block);
+      if (thread != 0) return;
+      control.fault = first_fault(control, shared);
+      if (!only_checks) decide(control);
+      if (only_checks && control.fault.found()) control.shared_squares->small = -INFINITY;
     });
-    if (control.skipped) return;
+    if (only_checks || control.skipped) return;
     block.threads([&](int thread) {
       each(launch.entries, thread, [&](const Entry& entry) {
         const Job& job = launch[entry.job];
@@ -129,30 +128,28 @@ class Prepare {
                format::load_number(sparse.rows + position * sparse.row_step, sparse.rows_dtype));
   }
 
-  template <class Block>
-  STEPWELL_INLINE static void decide(Control& control, const Shared& shared, Block& block) {
-    rule::Status status = *control.status;
+  STEPWELL_INLINE static Fault first_fault(const Control& control, const Shared& shared) {
     Fault fault{};
     for (const Fault& found : shared.faults) fault.note(found.site, found.value);
-    if (!control.policy.can_divide(status)) {
-      fault.note({control.scale_message, UINT32_MAX}, control.policy.divisor(status));
+    if (!control.policy.can_divide(*control.status)) {
+      fault.note({control.scale_message, UINT32_MAX}, control.policy.divisor(*control.status));
     }
+    return fault;
+  }
 
-    Mailbox& mailbox = *control.mailbox;
-    if (fault.site.message == 0) {
-      control.grad_factor = rule::decide(control.policy, *control.shared_squares, status);
-    } else {
+  STEPWELL_INLINE static void decide(Control& control) {
+    rule::Status status = *control.status;
+    if (control.fault.found()) {
       rule::count_skip(true, status);
-      mailbox.fault_value = fault.value;
-      mailbox.fault.owner = fault.site.owner;
-      block.publish();
-      mailbox.fault.message = fault.site.message;
+      status.grad_norm = NAN;
+      control.mailbox->fault.write(control.fault);
+    } else {
+      control.grad_factor = rule::decide(control.policy, *control.shared_squares, status);
     }
     control.skipped = status.skipped != 0;
     *control.status = status;
     if (control.status != &control.own_status) {
-      mailbox.status = status;
-      mailbox.status_source = control.status;
+      control.mailbox->status.write({status, control.status});
     }
   }
 };

@@ -1,7 +1,6 @@
 #include "cuda/reports.h"
 
 #include <algorithm>
-#include <atomic>
 
 #include "cuda/runtime.h"
 
@@ -25,31 +24,41 @@ FaultSite Reports::site(const base::Call& call, base::Label label, const char* e
 
 void Reports::raise_fault(const base::Call& call) {
   std::unique_lock lock(mutex_);
-  if (!mailbox_) return;
-  const std::atomic_ref number(mailbox_->fault.message);
-  if (number.load() == 0) return;
-  const Message message = messages_.at(number.load() - 1);
-  const std::uint32_t owner = mailbox_->fault.owner;
-  const double value = mailbox_->fault_value;
-  number.store(0);
+  const std::optional<Fault> fault = mailbox_ ? mailbox_->fault.read() : std::nullopt;
+  if (!fault) return;
+  mailbox_->fault.remove(*fault);
+  lock.unlock();
+  raise(call, *fault, ". The GPU found this in an earlier call, and skipped that one");
+}
+
+void Reports::raise(const base::Call& call, const Fault& fault, const char* ending) {
+  std::unique_lock lock(mutex_);
+  const Message message = messages_.at(fault.site.message - 1);
   lock.unlock();  // Naming the tensor runs the caller's code.
 
-  base::Call earlier{message.operation, nullptr};
+  base::Call origin{message.operation, nullptr};
   if (message.names_tensors) {
-    earlier.name_of_tensor = call.name_of_tensor ? call.name_of_tensor : [](std::size_t id) {
+    origin.name_of_tensor = call.name_of_tensor ? call.name_of_tensor : [](std::size_t id) {
       return base::join("parameter ", id);
     };
   }
-  earlier.refuse({message.argument, owner == UINT32_MAX ? base::Label::kWholeCall : owner,
-                  message.owner_is_group},
-                 message.expectation, ", got ", value,
-                 ". The GPU found this in an earlier call, and skipped that one");
+  const std::uint32_t owner = fault.site.owner;
+  origin.refuse({message.argument, owner == UINT32_MAX ? base::Label::kWholeCall : owner,
+                 message.owner_is_group},
+                message.expectation, ", got ", fault.value, ending);
 }
 
 std::optional<rule::Status> Reports::recent_status(const void* source) {
   const std::lock_guard lock(mutex_);
-  if (!mailbox_ || std::atomic_ref(mailbox_->status_source).load() != source) return std::nullopt;
-  return mailbox_->status;
+  const std::optional<StatusCopy> copy = mailbox_ ? mailbox_->status.read() : std::nullopt;
+  if (!copy || copy->source != source) return std::nullopt;
+  return copy->status;
+}
+
+void Reports::forget_status() {
+  const std::lock_guard lock(mutex_);
+  const std::optional<StatusCopy> copy = mailbox_ ? mailbox_->status.read() : std::nullopt;
+  if (copy) mailbox_->status.remove(*copy);
 }
 
 }  // namespace stepwell::cuda

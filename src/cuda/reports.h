@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "base/describe.h"
-#include "cuda/descriptors.h"
+#include "cuda/mailbox.h"
 
 namespace stepwell::cuda {
 
@@ -23,8 +23,14 @@ class Reports {
   /// Throws, once, if a GPU has skipped a call for a bad value.
   void raise_fault(const base::Call& call);
 
+  /// Throws the error for a fault, with `ending` after its words.
+  [[noreturn]] void raise(const base::Call& call, const Fault& fault, const char* ending = "");
+
   /// The last copy that a GPU has sent of the status at `source`, if any.
   std::optional<rule::Status> recent_status(const void* source);
+
+  /// Drops that copy. The host has fetched the status itself, and may go on to change it.
+  void forget_status();
 
  private:
   struct Message {

@@ -1,12 +1,12 @@
-// The Runtime of runtime.h, on the real CUDA.
+// The Runtime of runtime.h, on the real CUDA. It is plain C++, which the tests link to a fake CUDA.
 #include <algorithm>
-#include <cstring>
+#include <atomic>
 #include <map>
 #include <mutex>
 #include <string>
 
-#include "cuda/descriptors.h"
-#include "cuda/device.cuh"
+#include "cuda/guards.cuh"
+#include "cuda/mailbox.h"
 #include "stepwell/error.h"
 
 namespace stepwell::cuda {
@@ -25,68 +25,11 @@ void check(cudaError_t result, const char* action) {
 
 namespace {
 
-/// Bytes that travel as a kernel's argument. CUDA copies those at the launch, and a graph keeps its
-/// copy, so there is no pinned buffer to guard. The limit is 32,764 bytes.
-template <unsigned kVectors>
-struct ArgumentBytes {
-  uint4 vectors[kVectors];
-};
-
-template <unsigned kVectors>
-__global__ void unpack(const __grid_constant__ ArgumentBytes<kVectors> argument, uint4* to,
-                       unsigned count) {
-  const unsigned i = blockIdx.x * blockDim.x + threadIdx.x;
-  if (i < count) to[i] = argument.vectors[i];
-}
-
-/// Sends as much as fits, and returns how many bytes that was.
-template <unsigned kVectors>
-std::size_t send(Queue queue, std::byte* to, const std::byte* from, std::size_t bytes) {
-  constexpr unsigned kWarp = 32;  // Arguments are read one address at a time, so spread them wide.
-  ArgumentBytes<kVectors> argument;
-  bytes = std::min(bytes, sizeof argument);
-  std::memcpy(&argument, from, bytes);
-  auto count = static_cast<unsigned>(bytes / sizeof(uint4));
-  void* arguments[] = {&argument, &to, &count};
-  check(cudaLaunchKernel(reinterpret_cast<const void*>(&unpack<kVectors>),
-                         dim3((count + kWarp - 1) / kWarp), dim3(kWarp), arguments, 0,
-                         stream_of(queue)),
-        "sending a step's descriptors");
-  return bytes;
-}
-
-/// Makes a device current, and afterwards the one that was.
-class OnDevice {
- public:
-  explicit OnDevice(int device) : device_(device) {
-    check(cudaGetDevice(&before_), "finding the current device");
-    if (before_ != device_) check(cudaSetDevice(device_), "selecting a tensor's device");
-  }
-  OnDevice(const OnDevice&) = delete;
-  ~OnDevice() {
-    if (before_ != device_) cudaSetDevice(before_);
-  }
-
- private:
-  int device_;
-  int before_ = 0;
-};
-
-/// Allows calls that a capture, in any thread, would otherwise forbid.
-class BesideCapture {
- public:
-  BesideCapture() { check(cudaThreadExchangeStreamCaptureMode(&mode_), "setting a capture mode"); }
-  BesideCapture(const BesideCapture&) = delete;
-  ~BesideCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
-
- private:
-  cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
-};
-
 class CudaRuntime final : public Runtime {
  public:
   std::byte* allocate(Queue queue, std::size_t bytes) override {
-    const OnDevice current(queue.device);
+    throw_failure_to_free();
+    const BesideCapture allowed(queue.device);
     void* memory = nullptr;
     check(cudaMallocFromPoolAsync(&memory, bytes, pool(queue.device), stream_of(queue)),
           "allocating a step's scratch memory");
@@ -94,18 +37,12 @@ class CudaRuntime final : public Runtime {
   }
 
   void release(Queue queue, std::byte* memory) noexcept override {
-    quietly(queue.device, [&] { return cudaFreeAsync(memory, stream_of(queue)); });
+    free_with(queue.device, [&] { return cudaFreeAsync(memory, stream_of(queue)); });
   }
 
   void upload(Queue queue, std::byte* to, const std::byte* from, std::size_t bytes) override {
-    constexpr unsigned kSmall = 250, kLarge = 2040;
     const OnDevice current(queue.device);
-    for (std::size_t sent = 0; sent < bytes;) {
-      const std::size_t left = bytes - sent;
-      sent +=
-          (left <= sizeof(ArgumentBytes<kSmall>) ? send<kSmall> : send<kLarge>)(queue, to + sent,
-                                                                                from + sent, left);
-    }
+    upload_as_arguments(queue, to, from, bytes);
   }
 
   void launch(Queue queue, std::size_t kernel, const Launch& launch) override {
@@ -126,8 +63,7 @@ class CudaRuntime final : public Runtime {
   }
 
   Mailbox* new_mailbox(int device) override {
-    const OnDevice current(device);
-    const BesideCapture allowed;
+    const BesideCapture allowed(device);
     void* memory = nullptr;
     check(cudaHostAlloc(&memory, sizeof(Mailbox), cudaHostAllocPortable | cudaHostAllocMapped),
           "allocating pinned memory");
@@ -135,7 +71,7 @@ class CudaRuntime final : public Runtime {
   }
 
   void download(Queue queue, void* to, const void* from, std::size_t bytes) override {
-    const OnDevice current(queue.device);
+    const BesideCapture allowed(queue.device);
     check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToHost, stream_of(queue)),
           "copying to the host");
     check(cudaStreamSynchronize(stream_of(queue)), "waiting for a stream");
@@ -147,7 +83,8 @@ class CudaRuntime final : public Runtime {
   }
 
   std::byte* keep(int device, std::size_t bytes, const std::byte* initial) override {
-    const OnDevice current(device);
+    throw_failure_to_free();
+    const BesideCapture allowed(device);
     void* memory = nullptr;
     check(cudaMalloc(&memory, std::max<std::size_t>(bytes, 1)), "allocating an optimizer's state");
     cudaError_t result = initial ? cudaMemcpy(memory, initial, bytes, cudaMemcpyHostToDevice)
@@ -159,38 +96,48 @@ class CudaRuntime final : public Runtime {
   }
 
   void drop(int device, std::byte* memory) noexcept override {
-    quietly(device, [&] { return cudaFree(memory); });
+    free_with(device, [&] { return cudaFree(memory); });
   }
 
  private:
-  /// Freeing fails only where the context is already broken, and the next call reports that.
+  /// Freeing happens in destructors, so its failure is kept for the next allocation to throw.
   template <class Free>
-  static void quietly(int device, Free free) noexcept {
+  void free_with(int device, Free free) noexcept {
+    cudaError_t result = cudaSuccess;
     try {
-      const OnDevice current(device);
-      check(free(), "freeing memory");
-    } catch (const Error&) {
+      const BesideCapture allowed(device);
+      result = free();
+    } catch (const Error&) {  // The device is out of reach, which the next call finds by itself.
     }
+    if (result == cudaSuccess) return;
+    cudaGetLastError();
+    // The memory of a ruined capture goes with it, and whoever ends the capture is told.
+    if (result != cudaErrorStreamCaptureInvalidated) failure_to_free_ = result;
+  }
+
+  void throw_failure_to_free() {
+    check(failure_to_free_.exchange(cudaSuccess), "freeing the memory of an earlier call");
   }
 
   /// The default pool gives its memory back at every synchronisation, which would be every step.
+  /// Ours keeps what the largest step has needed, since the next one will need it again.
   cudaMemPool_t pool(int device) {
     const std::lock_guard lock(mutex_);
     cudaMemPool_t& found = pools_[device];
     if (!found) {
-      const BesideCapture allowed;
       cudaMemPoolProps properties{};
       properties.allocType = cudaMemAllocationTypePinned;
       properties.location.type = cudaMemLocationTypeDevice;
       properties.location.id = device;
       check(cudaMemPoolCreate(&found, &properties), "creating a memory pool");
-      std::uint64_t kept = std::uint64_t{256} << 20;
+      std::uint64_t kept = UINT64_MAX;
       check(cudaMemPoolSetAttribute(found, cudaMemPoolAttrReleaseThreshold, &kept),
             "setting up a memory pool");
     }
     return found;
   }
 
+  std::atomic<cudaError_t> failure_to_free_ = cudaSuccess;
   std::mutex mutex_;
   std::map<int, cudaMemPool_t> pools_;
 };

@@ -23,6 +23,7 @@ class Runtime {
   // These take effect in the stream's order, never wait, and can be captured in a graph.
 
   virtual std::byte* allocate(Queue queue, std::size_t bytes) = 0;
+  /// If it fails, the next allocation throws.
   virtual void release(Queue queue, std::byte* memory) noexcept = 0;
   /// `from` may change as soon as this returns. `to` and `bytes` are multiples of 16.
   virtual void upload(Queue queue, std::byte* to, const std::byte* from, std::size_t bytes) = 0;

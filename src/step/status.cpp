@@ -90,7 +90,9 @@ rule::Status settled_status(const Call& call, const StepStatus& status) {
 void fetch_status(StepStatus& status, const Context& context) {
   const base::Call call{"fetch_status", nullptr};
   stepping::publish_status(stepping::settled_status(call, status), status);
-  stepping::Resources::of(context).devices.reports().raise_fault(call);
+  cuda::Reports& reports = stepping::Resources::of(context).devices.reports();
+  if (status.on_device) reports.forget_status();
+  reports.raise_fault(call);
 }
 
 double loss_scale(const StepOptions& options, const StepStatus& status) {

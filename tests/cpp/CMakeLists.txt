@@ -31,21 +31,34 @@ target_include_directories(simulator PRIVATE ${PROJECT_SOURCE_DIR}/src)
 # Inlined as for a GPU, the kernels take many minutes to compile with sanitizers.
 target_compile_definitions(simulator PRIVATE STEPWELL_INLINE=inline)
 target_compile_options(simulator PRIVATE -O1 $<$<CONFIG:None>:-fno-inline>)
-target_link_libraries(stepwell_tests PRIVATE simulator ${CMAKE_DL_LIBS})
+target_link_libraries(stepwell_tests PRIVATE stepwell simulator ${CMAKE_DL_LIBS})
 
 # On its own, so that the ThreadSanitizer build is quick.
 add_executable(stepwell_thread_tests table_threads_test.cpp)
+target_link_libraries(stepwell_thread_tests PRIVATE stepwell)
 
 add_executable(digest digest.cpp)
 stepwell_compile_options(digest)
 target_include_directories(digest PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(digest PRIVATE stepwell)
 
+# The calls of CUDA, linked to a fake one. It needs CUDA's headers, but neither nvcc nor a GPU.
+find_package(CUDAToolkit 12.5 QUIET)
+if(CUDAToolkit_FOUND AND NOT CMAKE_CROSSCOMPILING)
+  set(runtime_tests stepwell_runtime_tests)
+  set(runtime_source ${PROJECT_SOURCE_DIR}/src/cuda/runtime.cu)
+  add_executable(${runtime_tests} gpu_runtime_test.cpp gpu_fake_cuda.cpp ${runtime_source})
+  set_source_files_properties(${runtime_source} PROPERTIES LANGUAGE CXX)
+  target_include_directories(${runtime_tests} SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
+else()
+  message(NOTICE "The tests of src/cuda/runtime.cu are left out, as they need CUDA's headers")
+endif()
+
 include(GoogleTest)
-foreach(tests stepwell_tests stepwell_thread_tests)
+foreach(tests stepwell_tests stepwell_thread_tests ${runtime_tests})
   stepwell_compile_options(${tests})
   target_include_directories(${tests} PRIVATE ${PROJECT_SOURCE_DIR}/src)
-  target_link_libraries(${tests} PRIVATE stepwell GTest::gmock_main)
+  target_link_libraries(${tests} PRIVATE GTest::gmock_main)
   gtest_discover_tests(${tests} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60)
 endforeach()
 

@@ -1,7 +1,10 @@
 // What the host does around the kernels: waits, launches, streams, graphs and errors.
+#include <bit>
 #include <cmath>
 
+#include "cuda/mailbox.h"
 #include "gpu_support.h"
+#include "stepwell/internal/step.h"
 
 namespace stepwell::test {
 namespace {
@@ -127,6 +130,114 @@ TEST_F(GpuStream, ABadValueSkipsTheStepAndIsRaisedOnce) {
   optimizer.options().grad_scale = 1.0;
   std::get<rules::Adam>(optimizer.group().rule).eps = 1e300;
   expect_fault("the weight of parameter 0 must be updated with factors that");
+}
+
+TEST_F(GpuStream, ABadValueStopsEveryDeviceThatSharesTheNorm) {
+  std::vector<float> weights{1, 1}, grads{1, 1};
+  std::vector<std::int64_t> rows{1};
+  Optimizer optimizer(rules::SGD{.lr = 1}, {.skip_nonfinite = true});
+  optimizer.add(on(kGpu, std::span(weights).first(1)),
+                RowSparse{on(kGpu, rows), on(kGpu, std::span(grads).first(1))});
+  optimizer.add(std::span(weights).last(1), std::span(grads).last(1));
+  EXPECT_THAT([&] { optimizer.step(); }, refuses("must name rows that the weight has, got 1"));
+  simulator_finish();
+  EXPECT_THAT(weights, ElementsAre(1, 1));
+  rows[0] = 0;
+  optimizer.step();
+  simulator_finish();
+  EXPECT_THAT(weights, ElementsAre(0, 0));
+}
+
+/// One of several ranks that add up on their GPUs. They run one after the other, so each gets the
+/// sums of those before it.
+class Rank : public detail::Peers {
+ public:
+  Rank(std::array<double, 3>& totals, float rate) : lr{rate}, totals_(totals) {
+    status.on_device = on(kGpu, numbers_);
+  }
+
+  void step() {
+    const Parameter parameter{.weight = on(kGpu, weight), .grad = on(kGpu, grad_)};
+    const Group group{.rule = rules::SGD{}, .live = {.lr = on(kGpu, lr)}};
+    detail::step({&parameter, 1}, {&group, 1}, {.loss_scale = DynamicLossScale{1, 1}}, status,
+                 {.workspace = &workspace_}, {.peers = this});
+  }
+  void fetch() { fetch_status(status, {.workspace = &workspace_}); }
+
+  void add_up(std::span<double, 3>) override { ADD_FAILURE() << "the host waited"; }
+  void add_up_on_device() override {
+    simulator_finish();
+    for (std::size_t i = 0; i < 3; ++i) {
+      numbers_[kSharedSums + i] = totals_[i] += numbers_[kSharedSums + i];
+    }
+  }
+
+  std::vector<float> weight{1}, lr;
+  StepStatus status;
+
+ private:
+  std::array<double, 3>& totals_;
+  std::vector<float> grad_{1};
+  std::vector<double> numbers_ = std::vector<double>(kDeviceStatusSize);
+  Workspace workspace_;
+};
+
+TEST_F(GpuStream, ABadValueOnOneRankSkipsTheStepOnAll) {
+  std::array<double, 3> totals{};
+  Rank faulty(totals, NAN), sound(totals, 1);
+  for (Rank* rank : {&faulty, &sound}) rank->step();
+  EXPECT_THAT([&] { faulty.fetch(); }, refuses("lr of group 0 must be finite"));
+  sound.fetch();
+  for (const Rank* rank : {&faulty, &sound}) {
+    EXPECT_EQ(rank->weight[0], 1);
+    EXPECT_EQ(rank->status.skipped_steps, 1);
+    EXPECT_EQ(rank->status.dynamic_scale, 0);
+  }
+  totals = {};
+  faulty.lr[0] = 1;
+  for (Rank* rank : {&faulty, &sound}) {
+    rank->step();
+    rank->fetch();
+    EXPECT_EQ(rank->weight[0], 0);
+    EXPECT_EQ(rank->status.dynamic_scale, 2);
+  }
+}
+
+TEST_F(GpuStream, AStepReportsNoStatusFromBeforeAFetch) {
+  std::vector<float> weight{1}, grad{NAN};
+  std::vector<double> numbers(kDeviceStatusSize);
+  const Parameter parameter{.weight = on(kGpu, weight), .grad = on(kGpu, grad)};
+  const Group group{rules::SGD{}};
+  StepStatus status{.on_device = on(kGpu, numbers)};
+  const auto take_step = [&] {
+    step({&parameter, 1}, {&group, 1}, {.skip_nonfinite = true}, status);
+    simulator_finish();
+    return status.skipped_streak;
+  };
+  for (const int lagging : {0, 1, 2}) EXPECT_EQ(take_step(), lagging);
+  std::ranges::fill(numbers, 0);
+  fetch_status(status);
+  EXPECT_EQ(take_step(), 0);
+}
+
+TEST(Mailbox, HalfOfARecordIsNeverTaken) {
+  using Record = cuda::CheckedRecord<rule::Status>;
+  constexpr std::size_t kWords = sizeof(Record) / 8;
+  Record before, after;
+  EXPECT_FALSE(before.read());
+  before.write({1024, 5, 0, 0, 0, 0.5, 0});
+  after.write({512, 0, 1, 1, 1, INFINITY, 3});
+  const auto old_words = std::bit_cast<std::array<std::uint64_t, kWords>>(before),
+             new_words = std::bit_cast<std::array<std::uint64_t, kWords>>(after);
+  for (unsigned arrived = 1; arrived + 1 < 1u << kWords; ++arrived) {
+    auto words = old_words;
+    for (std::size_t i = 0; i < kWords; ++i) words[i] = (arrived >> i & 1 ? new_words : words)[i];
+    EXPECT_FALSE(std::bit_cast<Record>(words).read()) << arrived;
+  }
+  after.remove(before.read().value());
+  EXPECT_EQ(after.read().value().dynamic_scale, 512);
+  after.remove(after.read().value());
+  EXPECT_FALSE(after.read());
 }
 
 TEST_F(GpuStream, PowersAndTheSkipFlagMayEachBeOnTheHost) {

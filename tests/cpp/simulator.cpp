@@ -55,7 +55,6 @@ struct Block {
 
   std::int64_t index() const { return number; }
   void threads(auto work) const { in_random_order(kThreads, work); }
-  void publish() const {}
 
   template <bool>
   void teams(auto work) const {

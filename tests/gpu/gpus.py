@@ -1,10 +1,13 @@
-"""A real GPU and a simulated one, behind the few calls that the tests need.
+"""A real GPU and two stand-ins, behind the few calls that the tests need.
 
-The simulated one is tests/cpp/simulator.cpp, with CPU tensors that say that they are on cuda:0.
+The simulated one is tests/cpp/simulator.cpp, with CPU tensors that say that they are on cuda:0. It
+cannot follow autograd, so tests with a model are rehearsed on the plain CPU instead. All tests use
+unittest alone, so that they need nothing beyond PyTorch.
 """
 
 import contextlib
 import ctypes
+import unittest
 from pathlib import Path
 from unittest import mock
 
@@ -17,6 +20,7 @@ SIMULATOR = Path(__file__).parents[2] / "build/release/tests/cpp/libsimulator.so
 
 
 class RealGpu:
+    device, backend = "cuda", "nccl"
     session = staticmethod(contextlib.nullcontext)
 
     @contextlib.contextmanager
@@ -28,6 +32,13 @@ class RealGpu:
         yield
         assert not spun.query(), "the host waited for the GPU"
 
+    def warm_up(self, work):
+        """On a stream of its own, as PyTorch asks before it captures a backward pass."""
+        torch.cuda.synchronize()
+        with torch.cuda.stream(torch.cuda.Stream()):
+            work()
+        torch.cuda.synchronize()
+
     def capture(self, work):
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
@@ -36,6 +47,22 @@ class RealGpu:
 
     def finish(self):
         torch.cuda.synchronize()
+
+    def give_sparse(self, param, grad):
+        param.grad = grad.cuda()
+
+
+class CpuAsGpu:
+    """It shows only that a test's own logic is sound."""
+
+    device, backend = "cpu", "gloo"
+    session = no_waiting = staticmethod(contextlib.nullcontext)
+
+    def warm_up(self, work):
+        work()
+
+    def capture(self, work):
+        return work
 
 
 _Export = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_void_p)
@@ -62,7 +89,8 @@ class SimulatedGpu(TorchFunctionMode):
     """Places the results of PyTorch's operations, and runs them in the stream's order."""
 
     _READS = ("item", "tolist", "numpy", "cpu", "__bool__", "__float__", "__int__")
-    _NO_WORK = ("__get__", "__hash__", "numel", "size", "dim", "is_neg", "is_conj", "is_complex")
+    _NO_WORK = ("__get__", "__hash__", "device", "numel", "size", "dim")
+    _NO_WORK += ("is_neg", "is_conj", "is_complex")
 
     def __init__(self):
         super().__init__()
@@ -122,6 +150,7 @@ class SimulatedGpu(TorchFunctionMode):
             with (
                 self,
                 mock.patch("torch.cuda.is_current_stream_capturing", self._is_capturing),
+                mock.patch("torch.cuda.is_initialized", return_value=True),
             ):
                 yield
         finally:
@@ -146,3 +175,32 @@ class SimulatedGpu(TorchFunctionMode):
 
     def finish(self):
         self.library.simulator_finish()
+
+    def give_sparse(self, param, grad):
+        rows, values = grad._indices().cuda(), grad._values().cuda()
+        param.grad = grad.clone()
+        param.grad._indices, param.grad._values = lambda: rows, lambda: values
+
+
+class _WithGpu(unittest.TestCase):
+    def setUp(self):
+        torch.manual_seed(0)
+        stack = contextlib.ExitStack()
+        self.addCleanup(stack.close)
+        stack.enter_context(self.gpu.session())
+
+
+@unittest.skipUnless(torch.cuda.is_available(), "there is no GPU")
+class OnRealGpu(_WithGpu):
+    gpu = RealGpu()
+
+
+@unittest.skipUnless(SIMULATOR.exists(), "the simulated GPU is built by `make test-cpp`")
+class OnSimulatedGpu(_WithGpu):
+    @classmethod
+    def setUpClass(cls):
+        cls.gpu = SimulatedGpu()
+
+
+class OnCpu(_WithGpu):
+    gpu = CpuAsGpu()

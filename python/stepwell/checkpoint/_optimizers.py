@@ -108,9 +108,9 @@ class LiveOptimizer:
 
     def restorer(self) -> Callable[[], None]:
         """A function that undoes a later `load_state_dict`, which replaces groups and state."""
-        if self._ours:
-            self._ours._bring_groups_up_to_date()
         before = {"state": self._inner.state, "param_groups": self._inner.param_groups}
+        if self._ours:
+            before = self._ours._snapshot()
         return lambda: self._inner.__setstate__(before)
 
     def _decode_state(self, index: int, name: str, saved: SavedOptimizer, decode: Decode) -> Any:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, overload
@@ -18,6 +19,7 @@ from stepwell.optim import (
     _backward_guards,
     _checkpoint,
     _grad_scaler,
+    _graphs,
     _masters,
     _options,
     _pytorch_tools,
@@ -51,8 +53,6 @@ class Optimizer(torch.optim.Optimizer):
 
     # The options that the constructor was given, as opposed to those left at their defaults.
     _given_options: frozenset[str] = frozenset()
-    # A ZeroRedundancyOptimizer around this optimizer.
-    _wrapper: Callable[[], torch.optim.Optimizer | None] | None = None
     # Gives the Combined that this optimizer is a member of.
     _combined: Callable[[], Optimizer | None] | None = None
     _in_backward = False
@@ -104,8 +104,8 @@ class Optimizer(torch.optim.Optimizer):
     def _set_hooks(self) -> None:
         books = self._books
         if self._in_backward:
-            self._bring_groups_up_to_date()
-            self._status.on_device = None  # The host decides for each tensor.
+            self._fetch_status()
+            self._status.move_to_host(self.param_groups)  # The host decides for each tensor.
             books.backward_hooks = books.backward_hooks or BackwardHooks(self)
             books.backward_hooks.open_step = None
             books.backward_hooks.follow(self.param_groups)
@@ -213,6 +213,7 @@ class Optimizer(torch.optim.Optimizer):
                     call.ranks.report_failure(groups)
                 raise
             books.groups_as_built = None
+            books.was_captured |= _graphs.is_capturing()
             if call.pending_writes:
                 self._leftover_masters.state_has_changed()
             if hooks:
@@ -257,7 +258,7 @@ class Optimizer(torch.optim.Optimizer):
             books.has_scaled, books.loss_scale_is_unclaimed = True, False
             if groups[0]["loss_scale"] is None:
                 return loss
-            self._status.follow(groups[0])
+            self._status.follow(groups)
             return self._status.scale(
                 loss.to(torch.promote_types(loss.dtype, torch.float32)), groups
             )
@@ -328,16 +329,33 @@ class Optimizer(torch.optim.Optimizer):
 
     # Saving, copying and loading.
 
-    def _bring_groups_up_to_date(self) -> None:
+    def _fetch_status(self) -> None:
         """Waits for a GPU that holds the status, and raises what that GPU has found wrong."""
         if self._status.on_device is not None:
+            self._status.follow(self.param_groups)
             self._stepper.fetch_status(self._status)
-            for holder in (self, self._wrapper and self._wrapper()):
-                self._status.publish(holder.param_groups if holder else [])
+
+    def _put_numbers_into(self, state_dict: dict[str, Any]) -> None:
+        """The groups may hold views of a status on a GPU, which a saved copy must not."""
+        self._fetch_status()
+        self._status.put_numbers_into(state_dict.get("param_groups", []))
+
+    def _snapshot(self) -> dict[str, Any]:
+        """An argument for `__setstate__` that undoes a later `load_state_dict`."""
+        state, groups = self.state, self.param_groups
+        if self._books.was_captured:  # The load will write to these tensors.
+            state = defaultdict(dict, {p: _checkpoint.copied(own) for p, own in state.items()})
+            groups = [
+                g | _checkpoint.copied({k: g[k] for k in g.keys() - {"params"}}) for g in groups
+            ]
+        elif self._status.on_device is not None:
+            groups = [dict(group) for group in groups]
+        self._put_numbers_into(snapshot := {"state": state, "param_groups": groups})
+        return snapshot
 
     def __getstate__(self) -> dict[str, Any]:
         with self._books.lock:
-            self._bring_groups_up_to_date()
+            self._fetch_status()
         own = ("_process_group", "_given_options", "_in_backward")
         state = super().__getstate__() | {name: getattr(self, name) for name in own}
         state["_combined"] = self._combined and self._combined()
@@ -351,6 +369,8 @@ class Optimizer(torch.optim.Optimizer):
             self._combined = weakref.ref(whole)  # Until the whole links its members.
         if hasattr(self, "_books") and "state" in state:
             state["state"].update(self._books.loaded_state)
+            if self._books.was_captured:
+                _graphs.load_in_place(self, state, spared=CARRIED)
         super().__setstate__(state)
         self._start()
         self._books.loss_scale_is_unclaimed |= unclaimed
@@ -368,4 +388,5 @@ class Optimizer(torch.optim.Optimizer):
         """Copies state from this optimizer or torch.optim's, converted to our `state_dtype`."""
         self._refuse_if_member("load_state_dict()")
         with self._books.lock:
+            self._fetch_status()
             _checkpoint.load(self, state_dict)

@@ -37,6 +37,8 @@ class Bookkeeping:
     # Whether those hooks are paused, as an attached trainer is not in a backward pass of its own.
     waits_for_trainer: bool = False
 
+    was_captured: bool = False  # Whether a CUDA graph has captured a step.
+
     steps_without_gradients: int = 0
     has_warned_of_scale: bool = False
     skips_warned_of: int = 0  # The length of the run of skips at the last warning.

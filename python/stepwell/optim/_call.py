@@ -19,9 +19,9 @@ from stepwell._link_protocol import link_of
 from stepwell._rows import Team
 from stepwell._tensors import LINK, local, placed_like, readable, why_unreadable
 from stepwell.optim import _state
+from stepwell.optim._graphs import refuse_capture
 from stepwell.optim._options import Group, native_dtype
 from stepwell.optim._ranks import Ranks
-from stepwell.optim._status import refuse_capture
 
 
 class GradScalerFacts(NamedTuple):

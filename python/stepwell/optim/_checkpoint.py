@@ -106,8 +106,8 @@ def load(optimizer: Optimizer, state_dict: StateDict) -> None:
 
 
 def save(optimizer: Optimizer) -> StateDict:
-    optimizer._bring_groups_up_to_date()
     state_dict = torch.optim.Optimizer.state_dict(optimizer)
+    optimizer._put_numbers_into(state_dict)
     make_portable(state_dict, optimizer.param_groups, optimizer._state_spec)
     stepping = optimizer._books.stepping_thread
     if stepping is not threading.current_thread() and stepping.is_alive():

@@ -14,6 +14,7 @@ from stepwell import _torch_private
 from stepwell._link_protocol import link_of
 from stepwell._process_groups import device_of
 from stepwell._tensors import LINK, is_dtensor, local
+from stepwell.optim._graphs import is_capturing
 from stepwell.optim._options import Group
 
 # For each parameter of FSDP1, by id(): the parameter, which keeps that id its own, and its group.
@@ -29,6 +30,16 @@ class _Scope(NamedTuple):
 
 def _scope_of(group: dist.ProcessGroup) -> _Scope:
     return _Scope(dist.get_process_group_ranks(group), [group])
+
+
+def _transport_of(group: dist.ProcessGroup) -> torch.device:
+    """Where the norm travels. All ranks must choose alike, so it depends on the group alone.
+
+    A group with backends for both may be that of ranks without a GPU, unless it is bound to one.
+    """
+    if group.bound_device_id and "cuda:nccl" in str(dist.get_backend_config(group)):
+        return group.bound_device_id
+    return device_of(group)
 
 
 class Ranks:
@@ -82,8 +93,13 @@ class Ranks:
         """Replaces `sums` by their totals over the ranks."""
         self.has_added_up = True
         for group in self._groups:
-            stays = sums.is_cuda and "cuda:nccl" in str(dist.get_backend_config(group))
-            message = sums if stays else sums.to(device_of(group))
+            device = _transport_of(group)
+            if device.type == "cpu" and is_capturing():
+                raise ValueError(
+                    "step: the ranks add up the norm on the host, which a CUDA graph cannot "
+                    "capture; use NCCL alone, or give init_process_group a device_id"
+                )
+            message = sums if sums.device.type == device.type else sums.to(device)
             dist.all_reduce(message, group=group)
             sums.copy_(message)
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from stepwell import _native
+from stepwell.optim._graphs import is_capturing, refuse_capture
 from stepwell.optim._options import Group
 
 # The numbers that a step carries over to the next, and that every group has a copy of.
@@ -15,54 +16,77 @@ CARRIED = ("dynamic_scale", "finite_streak", "skipped_steps", "skipped_streak")
 _ON_DEVICE = (*CARRIED, "skipped", "grad_norm")
 
 
-def refuse_capture(param: Tensor) -> None:
-    if param.is_cuda and torch.cuda.is_current_stream_capturing():
-        raise ValueError(
-            "a CUDA graph would make the optimizer's state anew at each replay; "
-            "take one step before the capture"
-        )
-
-
 class Status(_native.StepStatus):
     """The one owner of an optimizer's status.
 
     The groups hold copies of `CARRIED`, since PyTorch's tools save nothing else of an optimizer as
     a whole. `publish` writes those, and `adopt` takes them back if such a tool has loaded others.
+
     Once a step has used a GPU, the status lives there, in `on_device`, and the attributes lag
-    behind it until `Stepper.fetch_status`.
+    behind it until `Stepper.fetch_status`. Copies in the groups would lag too, and could not be
+    told from what a user has written. So the groups then hold views of `on_device`.
     """
 
-    on_device: Tensor | None = None
+    def __init__(self) -> None:
+        super().__init__()
+        self.on_device: Tensor | None = None
+        self._views: dict[str, Tensor] = {}
 
-    def follow(self, group: Group) -> None:
-        """Takes over the carried numbers of `group`."""
-        if self.adopt(group):
-            self.send_to_device()
+    def follow(self, groups: list[Group]) -> None:
+        """Takes over the carried numbers that have been written to the first group."""
+        first, views = groups[0], self._views
+        if self.on_device is None:
+            self.adopt(first)
+        elif written := {
+            key: first.get(key, 0) for key in views if first.get(key) is not views[key]
+        }:
+            if is_capturing():
+                raise ValueError(
+                    f"a CUDA graph would set {next(iter(written))} anew at each replay; "
+                    "take one step between the change and the capture"
+                )
+            self.adopt({name: getattr(self, name) for name in CARRIED} | written)
+            for name in written:
+                views[name].fill_(getattr(self, name))
+            for group in groups:
+                group.update(views)
 
-    def move_to(self, param: Tensor) -> None:
+    def move_to(self, param: Tensor, groups: list[Group]) -> None:
         """Puts the status on the GPU of `param`, unless it is on one already."""
         if self.on_device is None:
             refuse_capture(param)
-            size = _native.DEVICE_STATUS_SIZE
-            self._fill(torch.zeros(size, dtype=torch.float64, device=param.device))
+            tensor = torch.zeros(
+                _native.DEVICE_STATUS_SIZE, dtype=torch.float64, device=param.device
+            )
+            self._live_in(tensor, {name: tensor[i] for i, name in enumerate(CARRIED)}, groups)
 
-    def send_to_device(self) -> None:
-        """It keeps the tensor, which a CUDA graph may have captured."""
-        if self.on_device is not None:
-            self._fill(self.on_device)
+    def move_to_host(self, groups: list[Group]) -> None:
+        """Call `Stepper.fetch_status` first."""
+        self.put_numbers_into(groups)
+        self.on_device, self._views = None, {}
 
-    def _fill(self, tensor: Tensor) -> None:
+    def _live_in(self, tensor: Tensor, views: dict[str, Tensor], groups: list[Group]) -> None:
         for index, name in enumerate(_ON_DEVICE):
             tensor[index].fill_(getattr(self, name))  # Unlike a copy, this does not wait.
-        self.on_device = tensor
+        self._views, self.on_device = views, tensor
+        for group in groups:
+            group.update(views)
+
+    def put_numbers_into(self, groups: list[Group]) -> None:
+        """Replaces the views by what `Stepper.fetch_status` has found."""
+        if self.on_device is not None:
+            self.publish(groups)
 
     def restarted(self, groups: list[Group]) -> Status:
-        """A status with the carried numbers of `groups` and no last step, on the same device."""
+        """A status with the carried numbers of `groups` and no last step.
+
+        It keeps the tensor on the GPU, which a CUDA graph may have captured.
+        """
         status = Status()
-        status.on_device = self.on_device
         status.adopt(groups[0])
-        status.send_to_device()
         status.publish(groups)
+        if self.on_device is not None:
+            status._live_in(self.on_device, self._views, groups)
         return status
 
     def report(self, name: str, dtype: torch.dtype) -> Tensor:
@@ -73,7 +97,13 @@ class Status(_native.StepStatus):
 
     def scale(self, loss: Tensor, groups: list[Group]) -> Tensor:
         """`loss` times the current loss scale, without waiting for a GPU."""
-        if self.on_device is None or not isinstance(groups[0]["loss_scale"], (tuple, list)):
+        is_dynamic = isinstance(groups[0]["loss_scale"], (tuple, list))
+        if self.on_device is None or not is_dynamic:
+            if is_dynamic and is_capturing():
+                raise ValueError(
+                    "scale: a CUDA graph would keep today's loss scale for ever, as that is still "
+                    "on the host; take one step before the capture, without in_backward"
+                )
             return loss * self.loss_scale(groups)
         current, first = self.on_device[0], Status().loss_scale(groups)
         return loss * current.masked_fill(current == 0, first).to(loss.device, loss.dtype)

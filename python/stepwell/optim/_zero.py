@@ -6,7 +6,6 @@ and loads its own copy of the groups, and copies those over the inner ones befor
 
 import functools
 import sys
-import weakref
 from typing import Any
 
 from torch.optim.optimizer import register_optimizer_step_pre_hook
@@ -52,8 +51,7 @@ def _before_any_step(outer: Any, *_: object) -> None:
             copy.update({name: own[name] for name in _OPTIONS})
     if inner._process_group is None:
         inner._process_group = outer.process_group
-        inner._wrapper = weakref.ref(outer)
-        outer.register_state_dict_pre_hook(lambda _: inner._bring_groups_up_to_date())
+        outer.register_state_dict_post_hook(lambda _, saved: inner._put_numbers_into(saved))
 
 
 @functools.cache
