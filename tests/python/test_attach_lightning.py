@@ -139,11 +139,12 @@ def test_inside_backward():
         fit(inside, {"in_backward": True}, gradient_clip_val=1, gradient_clip_algorithm="value")
 
 
-def test_a_clipping_that_no_step_follows_takes_effect_in_its_turn():
+@pytest.mark.parametrize(("plugins", "error"), [(list, 1e-6), (scaling, 2e-4)])
+def test_a_clipping_that_no_step_follows_takes_effect_in_its_turn(plugins, error):
     ours, theirs = AccumulatingBigram(optim), AccumulatingBigram(torch.optim)
-    for model in (ours, theirs):
-        fit(model)
-    torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
+    fit(ours, plugins=plugins())
+    fit(theirs)
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), rtol=0, atol=error)
 
 
 def test_a_modules_own_clipping_is_not_silently_changed():
