@@ -1,8 +1,10 @@
-// Loads and stores of one block in any format, a vector at a time. No address need be aligned.
+// Loads and stores of one block, two vectors at a time. No address need be aligned. The formats
+// that round stochastically are in cpu/stochastic_block.h.
 #pragma once
 
 #include "cpu/kernels.h"
 #include "cpu/simd.h"
+#include "formats/random.h"
 
 namespace stepwell::cpu::STEPWELL_ISA {
 
@@ -52,85 +54,69 @@ STEPWELL_INLINE void prefetch_block(Stream stream, std::int64_t first) {
   prefetch_array<format::kSizesOf<Format>.extra>(stream.extra, first);
 }
 
-/// The block that starts at element `first`. Call put() for each of its vectors, then finish().
-template <class Format, class T>
-class Block {
- public:
-  using Values = Simd<T>;
-  using Bits = BitsOf<T>;
-  using Extra = typename Format::Extra;
+/// A run of adjacent elements that fills two vectors.
+template <class T>
+struct Segment {
+  static constexpr int kSize = 2 * Simd<T>::kLanes;
 
+  Simd<T> left, right;
+};
+
+/// The number of segments in a block.
+template <class T>
+inline constexpr int kSegments = kBlock / Segment<T>::kSize;
+
+/// How a segment's elements are divided between its vectors. Rules treat all elements alike, so
+/// either will do, provided that all the blocks in one loop have the same.
+enum class Order : std::uint8_t {
+  memory,   // The first half is on the left, and the second on the right.
+  even_odd  // The even elements are on the left, and the odd ones on the right.
+};
+
+/// The order in which a format is written.
+template <class Format>
+inline constexpr Order kOrder = format::Randomized<Format> ? Order::even_odd : Order::memory;
+
+/// The block that starts at element `first`. To write it, call put() for each of its segments, and
+/// then finish(). `draws` has a random draw for each pair of the segment's elements.
+template <class Format, class T, Order order = kOrder<Format>>
+class Block {
+  static_assert(order == Order::memory && !format::Randomized<Format>);
+
+ public:
   STEPWELL_INLINE Block(Stream stream, std::int64_t first) : stream_(stream), first_(first) {}
 
-  STEPWELL_INLINE Values get(int vector) const {
-    const std::int64_t index = first_ + std::int64_t{vector} * Values::kLanes;
-    Bits extra(0);
-    if constexpr (!std::is_void_v<Extra>) extra = load<Extra, Bits>(stream_.extra, index);
-    return Format::decode(load<typename Format::Stored, Bits>(stream_.main, index), extra);
+  STEPWELL_INLINE Segment<T> get(int segment) const {
+    return {get_vector(2 * segment), get_vector(2 * segment + 1)};
   }
 
-  STEPWELL_INLINE void put(int vector, Values values, Words draws) {
-    const std::int64_t index = first_ + std::int64_t{vector} * Values::kLanes;
-    const auto encoded = Format::encode(values, Bits::of(draws.raw));
-    store<typename Format::Stored>(encoded.main, stream_.main, index);
-    if constexpr (!std::is_void_v<Extra>) store<Extra>(encoded.extra, stream_.extra, index);
+  STEPWELL_INLINE void put(int segment, Segment<T> values, Words /*draws*/) {
+    put_vector(2 * segment, values.left);
+    put_vector(2 * segment + 1, values.right);
   }
 
   STEPWELL_INLINE void finish() {}
 
  private:
+  using Bits = BitsOf<T>;
+  using Extra = typename Format::Extra;
+
+  STEPWELL_INLINE Simd<T> get_vector(int vector) const {
+    const std::int64_t index = first_ + std::int64_t{vector} * Bits::kLanes;
+    Bits extra(0);
+    if constexpr (!std::is_void_v<Extra>) extra = load<Extra, Bits>(stream_.extra, index);
+    return Format::decode(load<typename Format::Stored, Bits>(stream_.main, index), extra);
+  }
+
+  STEPWELL_INLINE void put_vector(int vector, Simd<T> values) {
+    const std::int64_t index = first_ + std::int64_t{vector} * Bits::kLanes;
+    const auto encoded = Format::encode(values, Bits(0));
+    store<typename Format::Stored>(encoded.main, stream_.main, index);
+    if constexpr (!std::is_void_v<Extra>) store<Extra>(encoded.extra, stream_.extra, index);
+  }
+
   Stream stream_;
   std::int64_t first_;
-};
-
-/// An 8-bit block. Its codes depend on its largest value, so only finish() can write them.
-template <format::Scaled Format>
-class Block<Format, float> {
- public:
-  STEPWELL_INLINE Block(Stream stream, std::int64_t first)
-      : codes_(stream.main + first),
-        scale_(stream.extra + static_cast<std::uint64_t>(first) / kBlock * sizeof(Scale)) {}
-
-  STEPWELL_INLINE Floats get(int vector) const {
-    const Words codes = load<std::uint8_t, Words>(codes_, std::int64_t{vector} * Words::kLanes);
-    return Format::decode(codes, floor_);
-  }
-
-  STEPWELL_INLINE void put(int vector, Floats values, Words draws) {
-    values_[vector] = values;
-    points_[vector] = Format::grid_point(values, draws);
-  }
-
-  STEPWELL_INLINE void finish() {
-    Words top = points_[0];
-#pragma GCC unroll 16
-    for (int v = 1; v < kVectors; ++v) top = larger(top, points_[v]);
-    top = spread_largest(top);
-    const Scale scale = top.raw[0] << Format::kDroppedBits;
-    __builtin_memcpy(scale_, &scale, sizeof scale);
-    const Words floor = Format::floor_of(top);
-#pragma GCC unroll 16
-    for (int v = 0; v < kVectors; ++v) {
-      store<std::uint8_t>(Format::encode(values_[v], points_[v], floor), codes_,
-                          std::int64_t{v} * Words::kLanes);
-    }
-  }
-
- private:
-  using Scale = typename Format::Scale;
-  static constexpr int kVectors = kBlock / Words::kLanes;
-
-  STEPWELL_INLINE Words stored_floor() const {
-    Scale scale = 0;
-    __builtin_memcpy(&scale, scale_, sizeof scale);
-    return Format::floor_of(Words(scale) >> Format::kDroppedBits);
-  }
-
-  std::byte* codes_;
-  std::byte* scale_;
-  Words floor_ = stored_floor();
-  Floats values_[kVectors];
-  Words points_[kVectors];
 };
 
 }  // namespace stepwell::cpu::STEPWELL_ISA

@@ -2,13 +2,11 @@
 // STEPWELL_ISA as its name.
 #include "cpu/kernels.h"
 
-#include "cpu/block.h"
+#include "cpu/stochastic_block.h"
 #include "formats/random.h"
 
 namespace stepwell::cpu::STEPWELL_ISA {
 namespace {
-
-using lane::flush_subnormal;
 
 /// How far loops over a single stream prefetch, in bytes.
 constexpr std::int64_t kStreamLookahead = 4096;
@@ -16,15 +14,23 @@ constexpr std::int64_t kStreamLookahead = 4096;
 template <class Format>
 constexpr std::int64_t kLookahead = kStreamLookahead / format::kSizesOf<Format>.main;
 
-template <class T>
-constexpr int kVectors = kBlock / Simd<T>::kLanes;
-
-/// The random bits of one vector of elements. Formats that round to nearest ignore them, and the
-/// compiler then drops this work.
-STEPWELL_INLINE Words noise_at(Draws draws, std::int64_t first, int vector) {
-  const std::int64_t element = draws.first + first + std::int64_t{vector} * Words::kLanes;
-  return format::element_noise(draws.key, element, Words::lane_numbers());
+/// The random bits of one segment of the block that starts at `first`. Formats that round to
+/// nearest ignore them, and the compiler then drops this work.
+STEPWELL_INLINE Words noise_at(Draws draws, std::int64_t first, int segment) {
+  const Words pairs = Words::lane_numbers() + segment * Words::kLanes;
+  return format::pair_noise(draws.key, draws.first + first, pairs);
 }
+
+template <class T>
+STEPWELL_INLINE Segment<T> flush_subnormals(Segment<T> x) {
+  return {lane::flush_subnormal(x.left), lane::flush_subnormal(x.right)};
+}
+
+/// The values of a rule's buffers in one segment, as the two arrays that the rule takes.
+template <class T>
+struct SegmentState {
+  Simd<T> left[kMaxMoments], right[kMaxMoments];
+};
 
 /// The blocks of a rule's buffers, from number k on. Each may have a format of its own.
 template <class Rule, class Formats, std::size_t k = 0, bool kExists = (k < Rule::kState.size())>
@@ -42,14 +48,17 @@ class StateBlocks {
   STEPWELL_INLINE StateBlocks(const Streams& streams, std::int64_t first)
       : block_(streams.of[kFirstMoment + k], first), rest_(streams, first) {}
 
-  STEPWELL_INLINE void get(int vector, Simd<T>* state) const {
-    state[k] = block_.get(vector);
-    rest_.get(vector, state);
+  STEPWELL_INLINE void get(int segment, SegmentState<T>& state) const {
+    const Segment<T> values = block_.get(segment);
+    state.left[k] = values.left;
+    state.right[k] = values.right;
+    rest_.get(segment, state);
   }
 
-  STEPWELL_INLINE void put(int vector, const Simd<T>* state, Words noise) {
-    block_.put(vector, flush_subnormal(state[k]), format::draw(noise, kFirstMoment + k));
-    rest_.put(vector, state, noise);
+  STEPWELL_INLINE void put(int segment, const SegmentState<T>& state, Words noise) {
+    block_.put(segment, flush_subnormals<T>({state.left[k], state.right[k]}),
+               format::draw(noise, kFirstMoment + k));
+    rest_.put(segment, state, noise);
   }
 
   STEPWELL_INLINE void finish() {
@@ -58,7 +67,7 @@ class StateBlocks {
   }
 
  private:
-  Block<Format, T> block_;
+  Block<Format, T, kOrder<typename Formats::Weight>> block_;
   Rest rest_;
 };
 
@@ -68,8 +77,8 @@ class StateBlocks<Rule, Formats, k, false> {
  public:
   STEPWELL_INLINE static void prefetch(const Streams&, std::int64_t) {}
   STEPWELL_INLINE StateBlocks(const Streams&, std::int64_t) {}
-  STEPWELL_INLINE void get(int, void*) const {}
-  STEPWELL_INLINE void put(int, const void*, Words) {}
+  STEPWELL_INLINE void get(int, const auto&) const {}
+  STEPWELL_INLINE void put(int, const auto&, Words) {}
   STEPWELL_INLINE void finish() {}
 };
 
@@ -80,6 +89,9 @@ void update(const UpdateArgs& args) {
   using G = typename Formats::Grad;
   using State = StateBlocks<Rule, Formats>;
   using T = typename W::Value;
+  // How many segments are computed before any is encoded. Stochastic rounding takes many
+  // instructions, which would fill the processor's queues while they wait for a root or a division.
+  constexpr int kBatch = format::Randomized<W> ? kSegments<T> : 1;
 
   // Copies, because a store through std::byte could change `args` for all the compiler knows.
   const Streams at = args.at, ahead = args.ahead;
@@ -95,18 +107,27 @@ void update(const UpdateArgs& args) {
     prefetch_block<W>(ahead.of[kWeight], first);
     State::prefetch(ahead, first);
 
-    const Block<G, T> grad(at.of[kGrad], first);
+    const Block<G, T, kOrder<W>> grad(at.of[kGrad], first);
     Block<W, T> weight(at.of[kWeight], first);
     State state(at, first);
+#pragma GCC unroll 1
+    for (int batch = 0; batch < kSegments<T>; batch += kBatch) {
+      Segment<T> p[kBatch];
+      SegmentState<T> buffers[kBatch];
 #pragma GCC unroll 4
-    for (int v = 0; v < kVectors<T>; ++v) {
-      Simd<T> p = weight.get(v), buffers[kMaxMoments];
-      state.get(v, buffers);
-      rule::advance<Rule>(coefficients, p, grad.get(v) * grad_factor, buffers);
-
-      const Words noise = noise_at(draws, first, v);
-      weight.put(v, p, format::draw(noise, kWeight));
-      state.put(v, buffers, noise);
+      for (int i = 0; i < kBatch; ++i) {
+        const Segment<T> g = grad.get(batch + i);
+        p[i] = weight.get(batch + i);
+        state.get(batch + i, buffers[i]);
+        rule::advance<Rule>(coefficients, p[i].left, g.left * grad_factor, buffers[i].left);
+        rule::advance<Rule>(coefficients, p[i].right, g.right * grad_factor, buffers[i].right);
+      }
+#pragma GCC unroll 4
+      for (int i = 0; i < kBatch; ++i) {
+        const Words noise = noise_at(draws, first, batch + i);
+        state.put(batch + i, buffers[i], noise);
+        weight.put(batch + i, p[i], format::draw(noise, kWeight));
+      }
     }
     state.finish();
   }
@@ -118,8 +139,8 @@ void decode(Stream from, std::int64_t count, std::byte* values) {
   for (std::int64_t first = 0; first < count; first += kBlock) {
     prefetch_block<Format>(from, first + count);
     const Block<Format, T> source(from, first);
-    Block<format::Exact<T>, T> target({values}, first);
-    for (int v = 0; v < kVectors<T>; ++v) target.put(v, source.get(v), 0);
+    Block<format::Exact<T>, T, kOrder<Format>> target({values}, first);
+    for (int s = 0; s < kSegments<T>; ++s) target.put(s, source.get(s), 0);
   }
 }
 
@@ -128,11 +149,12 @@ void encode(std::byte* values, std::int64_t count, Stream to, Draws draws, int o
   using T = typename Format::Value;
   const std::uint32_t factor = format::draw(1u, operand);
   for (std::int64_t first = 0; first < count; first += kBlock) {
-    const Block<format::Exact<T>, T> source({values}, first);
+    const Block<format::Exact<T>, T, kOrder<Format>> source({values}, first);
     Block<Format, T> target(to, first);
-    for (int v = 0; v < kVectors<T>; ++v) {
-      const Simd<T> x = operand >= kFirstMoment ? flush_subnormal(source.get(v)) : source.get(v);
-      target.put(v, x, noise_at(draws, first, v) * factor);
+    for (int s = 0; s < kSegments<T>; ++s) {
+      const Segment<T> x = source.get(s);
+      target.put(s, operand >= kFirstMoment ? flush_subnormals(x) : x,
+                 noise_at(draws, first, s) * factor);
     }
     target.finish();
   }
@@ -143,15 +165,20 @@ void encode(std::byte* values, std::int64_t count, Stream to, Draws draws, int o
 template <class Format>
 double sum_squares(Stream from, std::int64_t count, double factor) {
   using T = typename Format::Value;
-  Simd<T> sums[kVectors<T>];
+  Simd<T> sums[2 * kSegments<T>];
   for (Simd<T>& sum : sums) sum = T{0};
+  const auto add_square = [factor](Simd<T>& sum, Simd<T> x) __attribute__((always_inline)) {
+    x = x * static_cast<T>(factor);
+    sum = sum + x * x;
+  };
   for (std::int64_t first = 0; first < count; first += kBlock) {
     prefetch_block<Format>(from, first + kLookahead<Format>);
     const Block<Format, T> source(from, first);
-#pragma GCC unroll 32
-    for (int v = 0; v < kVectors<T>; ++v) {
-      const Simd<T> x = source.get(v) * static_cast<T>(factor);
-      sums[v] = sums[v] + x * x;
+#pragma GCC unroll 16
+    for (int s = 0; s < kSegments<T>; ++s) {
+      const Segment<T> x = source.get(s);
+      add_square(sums[2 * s], x.left);
+      add_square(sums[2 * s + 1], x.right);
     }
   }
   return sum_in_halves(sums);

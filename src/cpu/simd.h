@@ -71,6 +71,7 @@ struct Simd {
 
 using Floats = Simd<float>;
 using Doubles = Simd<double>;
+using Shorts = Simd<std::uint16_t>;
 using Words = Simd<std::uint32_t>;
 using Longs = Simd<std::uint64_t>;
 
@@ -90,6 +91,33 @@ STEPWELL_INLINE Simd<U> if_equal(Simd<T> a, Simd<T> b, Simd<U> yes, Simd<U> no) 
 }
 
 // Below is what vector extensions lack, or what GCC compiles badly from them.
+
+/// The same bits, in the type that x86's intrinsics take for integers.
+template <class T>
+STEPWELL_INLINE auto native(Simd<T> x) {
+  return Simd<long long>::of(x.raw).raw;
+}
+
+template <class T>
+STEPWELL_INLINE Simd<T> zero_unless_any(Simd<T> bits, Simd<T> mask, Simd<T> x) {
+#ifdef __AVX512F__
+  if constexpr (sizeof(T) == 2) {
+    const __mmask32 any = _mm512_test_epi16_mask(native(bits), native(mask));
+    return Shorts::of(_mm512_maskz_mov_epi16(any, native(x)));
+  } else if constexpr (sizeof(T) == 4) {
+    const __mmask16 any = _mm512_test_epi32_mask(native(bits), native(mask));
+    return Words::of(_mm512_maskz_mov_epi32(any, native(x)));
+  }
+#elif defined(__AVX2__)
+  // These multiply x by the sign of their second argument, which here is never negative.
+  if constexpr (sizeof(T) == 2) {
+    return Shorts::of(_mm256_sign_epi16(native(x), native(bits & mask)));
+  } else if constexpr (sizeof(T) == 4) {
+    return Words::of(_mm256_sign_epi32(native(x), native(bits & mask)));
+  }
+#endif
+  return if_equal(bits & mask, Simd<T>(0), Simd<T>(0), x);
+}
 
 template <class T>
 STEPWELL_INLINE Simd<T> root(Simd<T> x) {
@@ -198,17 +226,28 @@ STEPWELL_INLINE void store_floats(Floats x, float* to, int lanes) {
 #endif
 }
 
+/// Lane i of the result is lane sources[i] of `a`, or of `b` where it counts on past `a`.
+template <class T, class Index>
+STEPWELL_INLINE Simd<T> shuffle(Simd<T> a, Simd<T> b, Simd<Index> sources) {
+#ifdef __clang__
+  Simd<T> result = a;
+  for (int i = 0; i < a.kLanes; ++i) {
+    result.raw[i] = (sources.raw[i] < a.kLanes ? a : b).raw[sources.raw[i] % a.kLanes];
+  }
+  return result;
+#else
+  return Simd<T>::of(__builtin_shuffle(a.raw, b.raw, sources.raw));
+#endif
+}
+
 /// Lane i of the result is lane i ^ distance.
 template <class T>
 STEPWELL_INLINE Simd<T> swap_lanes(Simd<T> x, unsigned distance) {
-  const auto partners = std::conditional_t<sizeof(T) == 4, Words, Longs>::lane_numbers() ^ distance;
-#ifdef __clang__
-  Simd<T> swapped = x;
-  for (int i = 0; i < x.kLanes; ++i) swapped.raw[i] = x.raw[partners.raw[i]];
-  return swapped;
-#else
-  return Simd<T>::of(__builtin_shuffle(x.raw, partners.raw));
-#endif
+  if constexpr (std::is_integral_v<T>) {
+    return shuffle(x, x, x.lane_numbers() ^ distance);
+  } else {
+    return shuffle(x, x, to_bits(x).lane_numbers() ^ distance);
+  }
 }
 
 /// Adds the upper half of all lanes to the lower until one is left. For a given number of lanes in
@@ -227,8 +266,9 @@ STEPWELL_INLINE T sum_in_halves(Simd<T> (&sums)[kVectors]) {
 }
 
 /// The largest lane, in every lane.
-STEPWELL_INLINE Words spread_largest(Words x) {
-  for (unsigned distance = Words::kLanes / 2; distance > 0; distance /= 2) {
+template <class T>
+STEPWELL_INLINE Simd<T> spread_largest(Simd<T> x) {
+  for (unsigned distance = Simd<T>::kLanes / 2; distance > 0; distance /= 2) {
     x = larger(x, swap_lanes(x, distance));
   }
   return x;

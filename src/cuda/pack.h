@@ -214,7 +214,7 @@ class Pack {
       for (int i = 0; i < kWidth; ++i) {
         const auto main = main_.template get<typename F::Stored>(i);
         if constexpr (format::Scaled<F>) {
-          values[i] = F::decode(main, F::floor_of(scale_ >> F::kDroppedBits));
+          values[i] = format::Bf16::widen(F::decode(main, F::floor_of(scale_ >> F::kDroppedBits)));
         } else if constexpr (std::is_void_v<typename F::Extra>) {
           values[i] = F::decode(main, main);
         } else {
@@ -232,7 +232,9 @@ class Pack {
       if constexpr (format::Scaled<F>) {
         STEPWELL_UNROLL
         for (int i = 0; i < kWidth; ++i) {
-          result = lane::larger(result, F::grid_point(values[i], draw(key, place, i, operand)));
+          const std::uint32_t dithered =
+              F::dither(values[i], draw<F>(key, place, i, operand)) >> 16;
+          result = lane::larger(result, F::grid_point(dithered));
         }
       }
     });
@@ -245,10 +247,10 @@ class Pack {
     Formats::dispatch(array.format, [&]<class F>() {
       STEPWELL_UNROLL
       for (int i = 0; i < kWidth; ++i) {
-        const decltype(lane::to_bits(T{})) chance = draw(key, place, i, operand);
+        const decltype(lane::to_bits(T{})) chance = draw<F>(key, place, i, operand);
         if constexpr (format::Scaled<F>) {
           main.template put<typename F::Stored>(
-              i, F::encode(values[i], F::grid_point(values[i], chance), F::floor_of(team_top)));
+              i, F::encode(F::dither(values[i], chance) >> 16, F::floor_of(team_top)));
         } else {
           const auto encoded = F::encode(values[i], chance);
           main.template put<typename F::Stored>(i, encoded.main);
@@ -274,10 +276,16 @@ class Pack {
  private:
   using Storage = Raw<kWidth, sizeof(T)>;
 
+  /// The draw for element i of a pack in format F. A pack starts at an even element.
+  template <class F>
   STEPWELL_INLINE static std::uint32_t draw(std::uint32_t key, const Place& place, int i,
                                             int operand) {
-    return format::draw(format::element_noise(key, place.first, static_cast<std::uint32_t>(i)),
-                        operand);
+    if constexpr (format::Randomized<F>) {
+      const auto noise = format::pair_noise(key, place.first, static_cast<std::uint32_t>(i / 2));
+      return format::share_of_pair<F>(format::draw(noise, operand), i % 2 == 1);
+    } else {
+      return 0;
+    }
   }
 
   STEPWELL_INLINE static std::uint32_t* scale_at(const Array& array, const Place& place) {

@@ -9,6 +9,8 @@
 // has not changed is not rounded again when the scale moves, and stochastic rounding has no bias.
 #pragma once
 
+#include <type_traits>
+
 #include "formats/half.h"
 
 namespace stepwell::format {
@@ -19,47 +21,62 @@ inline constexpr std::int64_t kBlock = 64;
 /// A signed moment has a sign bit and a window of 127 magnitudes; smaller values become zero.
 /// A non-negative moment has a window of 255. Rules divide by it, so a smaller value that is not
 /// zero is raised to the lowest magnitude in the window.
+///
+/// Every value on the grid is a bfloat16. So only dither() needs all the bits of a float, and the
+/// other functions can work on vectors of 16-bit lanes, which hold twice as many elements. H is a
+/// lane of unsigned integers with at least 16 bits.
 template <bool kNonNegative>
 struct Block8 {
   using Value = float;
-  using Stored = std::uint8_t;
+  using Stored = std::conditional_t<kNonNegative, std::uint8_t, std::int8_t>;
   using Scale = std::uint32_t;  // The bits of a float.
   using Extra = void;
 
   static constexpr std::uint32_t kDroppedBits = 20;
   static constexpr std::uint32_t kLevels = kNonNegative ? 255 : 127;
-  static constexpr std::uint32_t kQuietNan = 0x7fc00000u;
 
-  /// Rounds |x| stochastically to the grid, and returns that point's number.
+  /// Adds random bits to the magnitude, so that cutting off the low kDroppedBits rounds it
+  /// stochastically. The high half of the result is what the functions below call `dithered`.
   template <class F, class U>
-  STEPWELL_INLINE static U grid_point(F x, U draw) {
-    const U magnitude = smaller(to_bits(x) & ~kSignBit, U(kQuietNan));
-    return (magnitude + (draw >> (32 - kDroppedBits))) >> kDroppedBits;
+  STEPWELL_INLINE static U dither(F x, U draw) {
+    return Bf16::biased(x, draw >> (32 - kDroppedBits));
+  }
+
+  /// The number of the grid point that an element's magnitude is rounded to.
+  template <class H>
+  STEPWELL_INLINE static H grid_point(H dithered) {
+    return (dithered & 0x7fffu) >> kSpareBits;
   }
 
   /// The grid point just below the window that ends at `top`.
-  template <class U>
-  STEPWELL_INLINE static U floor_of(U top) {
-    return larger(top, U(kLevels)) - kLevels;
+  template <class H>
+  STEPWELL_INLINE static H floor_of(H top) {
+    return saturating_sub(top, H(kLevels));
   }
 
-  /// The code of `x`, given its grid_point() and the floor_of() its block.
-  template <class F, class U>
-  STEPWELL_INLINE static U encode(F x, U point, U floor) {
+  /// An element's code, given the floor_of() its block.
+  template <class H>
+  STEPWELL_INLINE static H encode(H dithered, H floor) {
+    const H point = grid_point(dithered), level = saturating_sub(point, floor);
     if constexpr (kNonNegative) {
-      return smaller(point, larger(point, floor + 1u) - floor);
+      return smaller(point, larger(level, H(1)));
     } else {
-      return (larger(point, floor) - floor) | (to_bits(x) >> 24 & 0x80u);
+      return level | (dithered >> 8 & 0x80u);
     }
   }
 
-  /// The float that `code` stands for in a block with this floor.
-  template <class U>
-  STEPWELL_INLINE static auto decode(U code, U floor) {
-    const U level = kNonNegative ? code : code & kLevels;
-    const U sign = kNonNegative ? U(0) : code << 24 & kSignBit;
-    return from_bits(if_equal(level, U(0), U(0), (level + floor) << kDroppedBits | sign));
+  /// The bfloat16 that `code` stands for in a block with this floor. A signed code must come with
+  /// its sign extended, which puts the sign where a bfloat16 has it.
+  template <class H>
+  STEPWELL_INLINE static H decode(H code, H floor) {
+    const H shifted = code << kSpareBits;
+    const H sign_and_level = kNonNegative ? shifted : shifted & (0x8000u | kLevels << kSpareBits);
+    return zero_unless_any(code, H(kLevels), sign_and_level + (floor << kSpareBits));
   }
+
+ private:
+  /// The low bits of a bfloat16, which are zero at a grid point.
+  static constexpr std::uint32_t kSpareBits = kDroppedBits - 16;
 };
 
 /// Whether a format keeps a scale for each block.

@@ -6,6 +6,7 @@
 //   decode(main, extra)  returns the number. The loop has widened both elements to Value's width
 //   encode(x, draw)      returns both elements, which the loop narrows when it stores them. `draw`
 //                        is 32 random bits, for formats that round stochastically
+//   kDroppedBits         only in those formats: how many low bits of a float they round away
 //
 // F is a lane of Value, and U a lane of unsigned integers of the same width: see lane/lane.h.
 #pragma once
@@ -61,6 +62,8 @@ struct Nearest {
 /// Updates too small to change it by rounding to nearest then still add up over many steps.
 template <class Half>
 struct Stochastic : Nearest<Half> {
+  static constexpr std::uint32_t kDroppedBits = Half::kDroppedBits;
+
   template <class F, class U>
   STEPWELL_INLINE static Encoded<U> encode(F x, U draw) {
     return {Half::stochastic(x, draw), U(0)};
@@ -113,7 +116,7 @@ struct Split {
   }
   template <class F, class U>
   STEPWELL_INLINE static Encoded<U> encode(F x, U) {
-    return {Bf16::round_with(x, U(0x8000u)), to_bits(x)};
+    return {Bf16::biased(x, U(0x8000u)) >> 16, to_bits(x)};
   }
 };
 

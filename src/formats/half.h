@@ -13,26 +13,28 @@ inline constexpr std::uint32_t kSignBit = 0x80000000u;
 
 /// bfloat16: the high half of a float.
 struct Bf16 {
+  static constexpr std::uint32_t kDroppedBits = 16;
+
   template <class U>
   STEPWELL_INLINE static auto widen(U bits) {
     return from_bits(bits << 16);
   }
 
-  /// Adds `bias`, below 2^16, to the magnitude and cuts off the low half. A NaN needs its own case,
-  /// since the carry could run through its payload into the sign.
+  /// Adds `bias` to the magnitude, so that cutting off the low bits then rounds it. Every NaN
+  /// becomes the same one, since the carry could run through its payload into the sign.
   template <class F, class U>
-  STEPWELL_INLINE static U round_with(F x, U bias) {
-    return if_equal(x, x, (to_bits(x) + bias) >> 16, U(0x7fc0u));
+  STEPWELL_INLINE static U biased(F x, U bias) {
+    return if_equal(x, x, to_bits(x) + bias, U(0x7fc00000u));
   }
 
   template <class F>
   STEPWELL_INLINE static auto nearest(F x) {
-    return round_with(x, (to_bits(x) >> 16 & 1u) + 0x7fffu);
+    return biased(x, (to_bits(x) >> 16 & 1u) + 0x7fffu) >> 16;
   }
 
   template <class F, class U>
   STEPWELL_INLINE static U stochastic(F x, U draw) {
-    return round_with(x, draw >> 16);
+    return biased(x, draw >> (32 - kDroppedBits)) >> 16;
   }
 };
 

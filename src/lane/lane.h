@@ -41,6 +41,12 @@ STEPWELL_INLINE U if_equal(T a, T b, U yes, U no) {
   return a == b ? yes : no;
 }
 
+/// `x` where `bits` has any bit of `mask`, and zero elsewhere. The mask's top bit must be clear.
+template <std::unsigned_integral T>
+STEPWELL_INLINE T zero_unless_any(T bits, T mask, T x) {
+  return (bits & mask) != 0 ? x : 0;
+}
+
 /// smaller and larger return `b` if either argument is NaN, as x86's instructions do.
 template <Number T>
 STEPWELL_INLINE T smaller(T a, T b) {
@@ -52,13 +58,18 @@ STEPWELL_INLINE T larger(T a, T b) {
   return a > b ? a : b;
 }
 
+/// a - b, or zero if that would be negative.
+template <std::unsigned_integral T>
+STEPWELL_INLINE T saturating_sub(T a, T b) {
+  return larger(a, b) - b;
+}
+
 /// Turns a subnormal number into zero. Arithmetic on subnormals is slow on many processors, and a
 /// decaying moment would otherwise stay among them for many steps.
 template <class L>
 STEPWELL_INLINE L flush_subnormal(L x) {
-  using Bits = decltype(to_bits(x));
-  const Bits exponent = to_bits(x) & to_bits(L(INFINITY));
-  return if_equal(exponent, Bits(0), L(0), x);
+  const auto exponent_mask = to_bits(L(INFINITY));
+  return from_bits(zero_unless_any(to_bits(x), exponent_mask, to_bits(x)));
 }
 
 }  // namespace stepwell::lane

@@ -18,9 +18,10 @@ template <class Format>
 struct Coded {
   explicit Coded(std::size_t size) : main(size), extra(size) {}
 
-  explicit Coded(std::vector<float> values, std::uint32_t key = 0) : Coded(values.size()) {
+  explicit Coded(std::vector<float> values, std::uint32_t key = 0, int operand = kWeight)
+      : Coded(values.size()) {
     cpu::kernels().encode[kId<Format>](bytes(values), std::ssize(values), stream(), {key, 0},
-                                       cpu::kWeight);
+                                       operand);
   }
 
   std::vector<float> decoded() {
@@ -144,6 +145,90 @@ TEST(Draws, OfNeighbouringElementsAndBuffersAreUncorrelated) {
   }
 }
 
+/// The rounding errors of a few blocks in which every element is the same share of the way from 1
+/// to the next value of the format. They are in units of their standard deviation.
+template <class Format>
+std::vector<float> rounding_errors(double share, std::uint64_t step, int operand,
+                                   std::size_t size = kBlock) {
+  const double gap = std::ldexp(1.0, int{Format::kDroppedBits} - 23);
+  const auto x = static_cast<float>(1 + share * gap);
+  std::vector<float> errors =
+      Coded<Format>(std::vector(size, x), draw_key(3, 4, step), operand).decoded();
+  for (float& e : errors) e = static_cast<float>((e - x) / gap / std::sqrt(share * (1 - share)));
+  return errors;
+}
+
+template <class Format>
+class Rounding : public testing::Test {};
+using RandomizedFormats =
+    testing::Types<Stochastic<Bf16>, Stochastic<Fp16>, Block8<false>, Block8<true>>;
+TYPED_TEST_SUITE(Rounding, RandomizedFormats, );
+
+TYPED_TEST(Rounding, HasNoBiasInAnyElementOverTheSteps) {
+  constexpr int kSteps = 10000;
+  for (const double share : {1.0 / 256, 0.25, 0.875}) {
+    std::vector<double> sums(kBlock);
+    for (int step = 0; step < kSteps; ++step) {
+      const std::vector<float> errors = rounding_errors<TypeParam>(share, step, kFirstMoment);
+      for (std::size_t i = 0; i < sums.size(); ++i) sums[i] += errors[i];
+    }
+    for (const double sum : sums) EXPECT_NEAR(sum / std::sqrt(kSteps), 0, 4.5) << share;
+  }
+}
+
+TYPED_TEST(Rounding, HasNoBiasOverTheEvenOrTheOddElementsOfOneStep) {
+  constexpr std::size_t kPairs = 1 << 16;
+  for (const double share : {1.0 / 256, 0.25, 0.875}) {
+    const std::vector<float> errors = rounding_errors<TypeParam>(share, 1, kWeight, 2 * kPairs);
+    double sums[2] = {};
+    for (std::size_t i = 0; i < errors.size(); ++i) sums[i % 2] += errors[i];
+    for (const double sum : sums) EXPECT_NEAR(sum / std::sqrt(kPairs), 0, 4.5) << share;
+  }
+}
+
+TYPED_TEST(Rounding, IsUncorrelatedBetweenElementsAndBuffers) {
+  constexpr int kSteps = 10000, kBuffers = 3;
+  constexpr std::size_t kCount = kBuffers * kBlock;
+  // Each buffer of the first pair, against every buffer of every element.
+  constexpr std::size_t kFirsts[] = {0, 1, kBlock, kBlock + 1, 2 * kBlock, 2 * kBlock + 1};
+  std::vector<double> products(kCount * kCount);
+  for (int step = 0; step < kSteps; ++step) {
+    std::vector<float> errors;
+    for (int operand = kWeight; operand < kWeight + kBuffers; ++operand) {
+      std::ranges::copy(rounding_errors<TypeParam>(0.375, step, operand),
+                        std::back_inserter(errors));
+    }
+    for (const std::size_t i : kFirsts) {
+      for (std::size_t j = 0; j < kCount; ++j) products[i * kCount + j] += errors[i] * errors[j];
+    }
+  }
+  for (const std::size_t i : kFirsts) {
+    for (std::size_t j = 0; j < kCount; ++j) {
+      EXPECT_NEAR(products[i * kCount + j] / kSteps, i == j ? 1 : 0, 0.05) << i << " " << j;
+    }
+  }
+}
+
+/// Of all 2^20 values that a share of a draw can have, as many round up as the dropped bits say.
+TEST(Block8, RoundsUpWithExactlyTheChanceOfItsRemainder) {
+  using Format = Block8<false>;
+  for (const std::uint32_t remainder : {0u, 1u, 0x12345u, 0xfffffu}) {
+    const float x = std::bit_cast<float>(std::bit_cast<std::uint32_t>(-1.0f) + remainder);
+    const std::uint32_t below = std::bit_cast<std::uint32_t>(1.0f) >> 20;
+    std::uint32_t even_ups = 0, odd_ups = 0;
+    for (std::uint32_t bits = 0; bits < 1 << 20; ++bits) {
+      const auto goes_up = [&](std::uint32_t pair_draw, bool is_odd) {
+        const std::uint32_t dithered = Format::dither(x, share_of_pair<Format>(pair_draw, is_odd));
+        return Format::grid_point(dithered >> 16) - below;
+      };
+      even_ups += goes_up(bits, false);
+      odd_ups += goes_up(bits << 12, true);
+    }
+    EXPECT_EQ(even_ups, remainder);
+    EXPECT_EQ(odd_ups, remainder);
+  }
+}
+
 TEST(SplitMaster, IsExactAndRoundsTiesAwayFromZero) {
   const std::vector<float> cases = hard_cases(kBf16);
   for_each_isa([&] {
@@ -177,6 +262,39 @@ TEST(Fp16Master, YieldsToAnOverwrittenWeight) {
     coded.main[1] = kFp16.nearest(3);
     EXPECT_EQ(coded.decoded()[0], 1.0001f);
     EXPECT_EQ(coded.decoded()[1], 3);
+  });
+}
+
+/// The stored format, by the table in docs/architecture.md. Checkpoints depend on it.
+template <bool kNonNegative>
+void expect_every_code_to_be_as_documented(std::uint32_t top) {
+  constexpr std::uint32_t kLevels = kNonNegative ? 255 : 127;
+  Coded<Block8<kNonNegative>> coded(256);
+  std::iota(coded.main.begin(), coded.main.end(), 0);
+  std::ranges::fill(coded.extra, top << 20);
+  std::vector<float> values = coded.decoded();
+  for (std::uint32_t byte = 0; byte < 256; ++byte) {
+    const std::uint32_t code = byte & kLevels, sign = byte > kLevels ? 1u << 31 : 0;
+    const std::uint32_t magnitude = (std::max(top, kLevels) - kLevels + code) << 20;
+    ASSERT_EQ(std::bit_cast<std::uint32_t>(values[byte]), code ? sign | magnitude : 0) << byte;
+  }
+
+  // Each block gets the largest value, and so the scale and the codes that it was decoded from.
+  for (std::size_t i = 0; i < 256; i += kBlock) {
+    values[i] = values[kLevels];
+    coded.main[i] = coded.main[kLevels];
+  }
+  const Coded<Block8<kNonNegative>> again(values, 5);
+  EXPECT_EQ(again.main, coded.main);
+  EXPECT_EQ(again.extra[3], std::max(top, kLevels) << 20);
+}
+
+TEST(Block8, ReadsAndWritesEveryCodeAsDocumented) {
+  for_each_isa([&] {
+    for (const std::uint32_t top : {0u, 100u, 200u, 256u, 0x3f9u, 0x7f7u}) {
+      expect_every_code_to_be_as_documented<false>(top);
+      expect_every_code_to_be_as_documented<true>(top);
+    }
   });
 }
 
@@ -215,6 +333,21 @@ TEST(Block8, KeepsInfinityAndNan) {
       std::vector<float> values(kBlock, 1);
       values[9] = special;
       EXPECT_TRUE(same(Coded<Block8<false>>(values).decoded()[9], special));
+    }
+  });
+}
+
+/// Processors make different NaNs, and a block's other elements must not show which one it was.
+TEST(Block8, StoresEveryNanAlike) {
+  const auto with_nan = [](std::uint32_t bits) {
+    std::vector<float> values(kBlock, 1);
+    values[9] = std::bit_cast<float>(bits);
+    const Coded<Block8<true>> coded(values);
+    return std::pair(coded.main, coded.extra);
+  };
+  for_each_isa([&] {
+    for (const std::uint32_t nan : {0xffc00000u, 0x7fffffffu, 0xffffffffu, 0x7f800001u}) {
+      EXPECT_EQ(with_nan(nan), with_nan(0x7fc00000u)) << nan;
     }
   });
 }

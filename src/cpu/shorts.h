@@ -1,0 +1,82 @@
+// The operations on Shorts, the vectors of 16-bit integers, that vector extensions lack or that GCC
+// compiles badly from them. Like cpu/simd.h, this is compiled once for each instruction set.
+#pragma once
+
+#include "base/bytes.h"
+#include "cpu/simd.h"
+
+namespace stepwell::cpu::STEPWELL_ISA {
+
+STEPWELL_INLINE Shorts saturating_sub(Shorts a, Shorts b) {
+#ifdef __AVX512F__
+  return Shorts::of(_mm512_subs_epu16(native(a), native(b)));
+#elif defined(__AVX2__)
+  return Shorts::of(_mm256_subs_epu16(native(a), native(b)));
+#else
+  return larger(a, b) - b;
+#endif
+}
+
+/// The high halves of the lanes of `even` and of `odd`, in turn.
+STEPWELL_INLINE Shorts interleave_high_halves(Words even, Words odd) {
+#ifdef __AVX512F__
+  const __m512i high_bytes = _mm512_set4_epi32(0x0f0e, 0x0b0a, 0x0706, 0x0302);
+  return Shorts::of(
+      _mm512_mask_shuffle_epi8(native(odd), 0x3333333333333333, native(even), high_bytes));
+#elif defined(__AVX2__)
+  return Shorts::of(_mm256_blend_epi16(native(even >> 16), native(odd), 0xaa));
+#else
+  return Shorts::of((even >> 16 | (odd & 0xffff0000u)).raw);
+#endif
+}
+
+/// Reads one byte into each lane, and extends its sign if Byte has one.
+template <class Byte>
+STEPWELL_INLINE Shorts load_bytes(const std::byte* from) {
+#ifdef __AVX512F__
+  const auto bytes = base::read_as<__m256i>(from);
+  return Shorts::of(std::is_signed_v<Byte> ? _mm512_cvtepi8_epi16(bytes)
+                                           : _mm512_cvtepu8_epi16(bytes));
+#elif defined(__AVX2__)
+  const auto bytes = base::read_as<__m128i>(from);
+  return Shorts::of(std::is_signed_v<Byte> ? _mm256_cvtepi8_epi16(bytes)
+                                           : _mm256_cvtepu8_epi16(bytes));
+#else
+  using Bytes = typename VectorOf<Byte, Shorts::kLanes>::Type;
+  return Shorts::of(__builtin_convertvector(base::read_as<Bytes>(from), Shorts::Raw));
+#endif
+}
+
+/// Writes the lanes of `a`, and then those of `b`, as bytes. Each must be below 256.
+STEPWELL_INLINE void store_bytes(Shorts a, Shorts b, std::byte* to) {
+#ifdef __AVX512F__
+  const __m512i packed = _mm512_packus_epi16(native(a), native(b));
+  base::write_as(to, _mm512_permutexvar_epi64(_mm512_setr_epi64(0, 2, 4, 6, 1, 3, 5, 7), packed));
+#elif defined(__AVX2__)
+  base::write_as(to, _mm256_permute4x64_epi64(_mm256_packus_epi16(native(a), native(b)), 0xd8));
+#else
+  using Bytes = VectorOf<std::uint8_t, Shorts::kLanes>::Type;
+  base::write_as(to, __builtin_convertvector(a.raw, Bytes));
+  base::write_as(to + sizeof(Bytes), __builtin_convertvector(b.raw, Bytes));
+#endif
+}
+
+#ifdef __AVX2__
+/// As the general spread_largest(). One instruction finds the smallest of eight lanes, and so the
+/// largest of their complements.
+STEPWELL_INLINE Shorts spread_largest(Shorts x) {
+  const auto largest_of_sixteen = [](__m256i y) __attribute__((always_inline)) {
+    return ~_mm_minpos_epu16(
+        ~_mm_max_epu16(_mm256_castsi256_si128(y), _mm256_extracti128_si256(y, 1)));
+  };
+#ifdef __AVX512F__
+  const __m256i sixteen =
+      _mm256_max_epu16(_mm512_castsi512_si256(native(x)), _mm512_extracti64x4_epi64(native(x), 1));
+  return Shorts::of(_mm512_broadcastw_epi16(largest_of_sixteen(sixteen)));
+#else
+  return Shorts::of(_mm256_broadcastw_epi16(largest_of_sixteen(native(x))));
+#endif
+}
+#endif
+
+}  // namespace stepwell::cpu::STEPWELL_ISA

@@ -1,0 +1,122 @@
+// Blocks in Order::even_odd: the formats that round stochastically, and those that meet them in a
+// loop. That order suits 16-bit data, where elements 2n and 2n + 1 lie in one 32-bit lane:
+//
+// - A shift or a mask separates the two, and no element has to move to another lane.
+// - One random draw serves that lane of both vectors.
+// - A segment is one vector of Shorts, in which 8-bit codes take half as many instructions.
+#pragma once
+
+#include "base/bytes.h"
+#include "cpu/block.h"
+#include "cpu/shorts.h"
+
+namespace stepwell::cpu::STEPWELL_ISA {
+
+/// The floats of a segment of 16-bit numbers.
+template <class Format>
+STEPWELL_INLINE Segment<float> decode_pairs(Words pairs) {
+  return {Format::decode(pairs & 0xffffu, Words(0)), Format::decode(pairs >> 16, Words(0))};
+}
+
+/// A block of 16-bit numbers.
+template <class Format>
+  requires(sizeof(typename Format::Stored) == 2 && std::is_void_v<typename Format::Extra>)
+class Block<Format, float, Order::even_odd> {
+ public:
+  STEPWELL_INLINE Block(Stream stream, std::int64_t first) : halves_(stream.main + first * 2) {}
+
+  STEPWELL_INLINE Segment<float> get(int segment) const {
+    return decode_pairs<Format>(Words::of(base::read_as<Words::Raw>(address(segment))));
+  }
+
+  STEPWELL_INLINE void put(int segment, Segment<float> values, Words draws) {
+    const auto even = Format::encode(values.left, format::share_of_pair<Format>(draws, false));
+    const auto odd = Format::encode(values.right, format::share_of_pair<Format>(draws, true));
+    base::write_as(address(segment), (even.main | odd.main << 16).raw);
+  }
+
+  STEPWELL_INLINE void finish() {}
+
+ private:
+  STEPWELL_INLINE std::byte* address(int segment) const {
+    return halves_ + std::ptrdiff_t{segment} * kVectorBytes;
+  }
+
+  std::byte* halves_;
+};
+
+/// An 8-bit block. Its codes depend on its largest value, so only finish() can write them.
+template <format::Scaled Format>
+class Block<Format, float, Order::even_odd> {
+ public:
+  STEPWELL_INLINE Block(Stream stream, std::int64_t first)
+      : codes_(stream.main + first),
+        scale_(stream.extra + static_cast<std::uint64_t>(first) / kBlock * sizeof(Scale)),
+        stored_floor_(Format::floor_of(base::read_as<Scale>(scale_) >> Format::kDroppedBits)) {}
+
+  STEPWELL_INLINE Segment<float> get(int segment) const {
+    const Shorts codes = load_bytes<typename Format::Stored>(address(segment));
+    const Shorts halves = Format::decode(codes, stored_floor_);
+    return decode_pairs<format::Nearest<format::Bf16>>(Words::of(halves.raw));
+  }
+
+  STEPWELL_INLINE void put(int segment, Segment<float> values, Words draws) {
+    const Words even = Format::dither(values.left, format::share_of_pair<Format>(draws, false));
+    const Words odd = Format::dither(values.right, format::share_of_pair<Format>(draws, true));
+    dithered_[segment] = interleave_high_halves(even, odd);
+  }
+
+  STEPWELL_INLINE void finish() {
+    Shorts top(0);
+#pragma GCC unroll 8
+    for (const Shorts dithered : dithered_) top = larger(top, Format::grid_point(dithered));
+    top = spread_largest(top);
+    base::write_as(scale_, Scale{top.raw[0]} << Format::kDroppedBits);
+
+    const Shorts floor = Format::floor_of(top);
+#pragma GCC unroll 4
+    for (int s = 0; s < kSegments<float>; s += 2) {
+      store_bytes(Format::encode(dithered_[s], floor), Format::encode(dithered_[s + 1], floor),
+                  address(s));
+    }
+  }
+
+ private:
+  using Scale = typename Format::Scale;
+
+  STEPWELL_INLINE std::byte* address(int segment) const {
+    return codes_ + std::ptrdiff_t{segment} * Shorts::kLanes;
+  }
+
+  std::byte* codes_;
+  std::byte* scale_;
+  Shorts stored_floor_;
+  Shorts dithered_[kSegments<float>];
+};
+
+/// A block of fp32 on its way to or from one of the formats above. Its elements do change lanes.
+template <>
+class Block<format::F32, float, Order::even_odd> {
+ public:
+  STEPWELL_INLINE Block(Stream stream, std::int64_t first) : in_memory_order_(stream, first) {}
+
+  STEPWELL_INLINE Segment<float> get(int segment) const {
+    const auto [low, high] = in_memory_order_.get(segment);
+    const Words evens = Words::lane_numbers() * 2;
+    return {shuffle(low, high, evens), shuffle(low, high, evens + 1)};
+  }
+
+  STEPWELL_INLINE void put(int segment, Segment<float> values, Words draws) {
+    const auto [even, odd] = values;
+    const Words lanes = Words::lane_numbers();
+    const Words in_turn = (lanes >> 1) + (lanes & 1) * Words::kLanes;
+    in_memory_order_.put(
+        segment, {shuffle(even, odd, in_turn), shuffle(even, odd, in_turn + Words::kLanes / 2)},
+        draws);
+  }
+
+ private:
+  Block<format::F32, float> in_memory_order_;
+};
+
+}  // namespace stepwell::cpu::STEPWELL_ISA
