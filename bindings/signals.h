@@ -3,7 +3,7 @@
 // A Python handler that ran in the middle of a save would find the table and the folder locked.
 // So the process's handlers are swapped for one that only takes a note. The job reads the notes
 // without the GIL, and the signals are raised again when it has ended. The policy, of which signal
-// stops a job and what happens then, is in python/stepwell/_table_signals.py.
+// stops a job and what happens then, is in python/stepwell/_signals.py.
 #pragma once
 
 #include <unistd.h>

@@ -63,11 +63,21 @@ void bind_state(nb::module_& module) {
       "split_master",
       [](nb::handle value, nb::handle weight, nb::handle master) {
         Importer importer;
-        detail::split_master(importer.view(value, named("the value")),
-                             importer.view(weight, named("the weight")),
-                             importer.view(master, named("the master")));
+        const TensorView views[] = {importer.view(value, named("the value")),
+                                    importer.view(weight, named("the weight")),
+                                    importer.view(master, named("the master"))};
+        detail::split_master(views[0], views[1], views[2], importer.context());
       },
       "value"_a, "weight"_a, "master"_a);
+  module.def(
+      "interpolate",
+      [](nb::handle value, nb::handle end, double share) {
+        Importer importer;
+        const TensorView views[] = {importer.view(value, named("the value")),
+                                    importer.view(end, named("the end"))};
+        interpolate(views[0], views[1], share, importer.context());
+      },
+      "value"_a, "end"_a, "share"_a);
 
   module.def(
       "convert_moment",

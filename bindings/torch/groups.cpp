@@ -1,5 +1,6 @@
 #include "groups.h"
 
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/variant.h>
@@ -75,6 +76,23 @@ void for_each_carried(auto& status, auto visit) {
   visit("skipped_streak", status.skipped_streak);
 }
 
+/// The two settings of Muon that are neither a number nor a flag.
+void read_the_rest(const nb::dict& values, rules::Muon& muon) {
+  using enum rules::Muon::LrRatio;
+  muon.ns_coefficients = option<std::array<double, 3>>(values, "ns_coefficients", "three numbers");
+  const nb::object given = values["adjust_lr_fn"];
+  const auto is = [&](const char* name) { return given.equal(nb::str(name)); };
+  if (is("match_rms_adamw")) {
+    muon.adjust_lr_fn = match_rms_adamw;
+  } else if (is("spectral_unclamped")) {
+    muon.adjust_lr_fn = spectral_unclamped;
+  } else if (!given.is_none() && !is("original")) {
+    throw nb::value_error(("Adjust learning rate function " + std::string(nb::str(given).c_str()) +
+                           " is not supported")
+                              .c_str());
+  }
+}
+
 }  // namespace
 
 Group read_group(const nb::dict& values, const std::string& rule, const nb::dict& state_dtypes,
@@ -84,13 +102,14 @@ Group read_group(const nb::dict& values, const std::string& rule, const nb::dict
         "differentiable=True is not supported: autograd cannot see into the step");
   }
   Group group;
+  const bool takes_tensors = rule != rules::Muon::kName && rule != rules::AdamWScheduleFree::kName;
   const auto read = [&]<class T>(const char* name, T& field) {
     const nb::object given = setting(values, name);
     const auto full_name = [&] { return rule + ": " + name; };
     if constexpr (std::is_same_v<T, bool>) {
       field = flag(name, given);
     } else if (PyFloat_CheckExact(given.ptr()) || PyLong_CheckExact(given.ptr()) ||
-               !live_setting(group.live, name) || !importer.is_torch(given)) {
+               !takes_tensors || !live_setting(group.live, name) || !importer.is_torch(given)) {
       field = Importer::number(given, full_name);
     } else {
       *live_setting(group.live, name) = importer.view(given, full_name);
@@ -99,6 +118,7 @@ Group read_group(const nb::dict& values, const std::string& rule, const nb::dict
   const std::optional<Rule> settings = detail::settings_named<Rule>(rule, read);
   if (!settings) throw nb::value_error(("unknown rule: " + rule).c_str());
   group.rule = *settings;
+  if (auto* const muon = std::get_if<rules::Muon>(&group.rule)) read_the_rest(values, *muon);
 
   const nb::object asked = values["state_dtype"];
   const nb::handle state_dtype = PyDict_GetItem(state_dtypes.ptr(), asked.ptr());
@@ -109,6 +129,10 @@ Group read_group(const nb::dict& values, const std::string& rule, const nb::dict
   group.state_dtype = nb::cast<DType>(state_dtype);
   group.master_weights = flag("master_weights", values["master_weights"]);
   group.lazy = flag("lazy", values["lazy"]);
+  if (PyDict_GetItemString(values.ptr(),
+                           "ema_decay")) {  // An optimizer pickled without it has none.
+    group.ema_decay = option<std::optional<double>>(values, "ema_decay", "a number or None");
+  }
   return group;
 }
 
@@ -156,6 +180,20 @@ void publish_carried(const StepStatus& status, const nb::list& groups) {
     const nb::object key = nb::steal(PyUnicode_InternFromString(name)), value = nb::cast(own);
     for (const nb::handle group : groups) group[key] = value;
   });
+}
+
+void publish_progress(std::span<const Group> stepped, const nb::list& groups) {
+  for (std::size_t i = 0; i < std::min(stepped.size(), groups.size()); ++i) {
+    const auto* const before = std::get_if<rules::AdamWScheduleFree>(&stepped[i].rule);
+    if (!before) continue;
+    rules::AdamWScheduleFree after = *before;
+    after.advance();
+    const nb::object group = groups[i];
+    group["k"] = static_cast<std::int64_t>(after.k);
+    group["lr_max"] = after.lr_max;
+    group["weight_sum"] = after.weight_sum;
+    group["scheduled_lr"] = after.scheduled_lr;
+  }
 }
 
 std::vector<double> read_squares(const nb::list& groups) {

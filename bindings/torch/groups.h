@@ -30,4 +30,7 @@ void publish_carried(const StepStatus& status, const nb::list& groups);
 std::vector<double> read_squares(const nb::list& groups);
 void publish_squares(std::span<const double> squares, const nb::list& groups);
 
+/// Counts a step in the groups of AdamWScheduleFree. `stepped` is what that step had read.
+void publish_progress(std::span<const Group> stepped, const nb::list& groups);
+
 }  // namespace stepwell::python::torch

@@ -9,8 +9,9 @@
 namespace stepwell::python::torch {
 namespace {
 
-/// The most tensors that a parameter keeps: weight, step count, master, and moments with scales.
-constexpr std::size_t kMaxKept = 3 + 2 * kMaxMoments;
+/// The most tensors that a parameter keeps: weight, step count, master, average, and moments with
+/// their scales.
+constexpr std::size_t kMaxKept = 4 + 2 * kMaxMoments;
 
 nb::object interned(const char* text) { return nb::steal(PyUnicode_InternFromString(text)); }
 
@@ -19,7 +20,7 @@ bool has_same_keys(const StateSpec& a, const StateSpec& b) {
     return x.name == y.name && x.dtype == y.dtype;
   };
   return a.master_dtype == b.master_dtype && a.counts_steps == b.counts_steps &&
-         std::ranges::equal(a.moments, b.moments, same);
+         a.average_dtype == b.average_dtype && std::ranges::equal(a.moments, b.moments, same);
 }
 
 /// PyTorch counts steps in float32. Python widens a count that has reached the end of that.
@@ -193,9 +194,10 @@ bool Reader::try_state(nb::handle state, Parameter& parameter) {
     cache_.prefetcher.visit<96>(reinterpret_cast<PyDictObject*>(state.ptr())->ma_keys);
   }
   const StateSpec& spec = keys_->spec;
-  bool complete = read(keys_->step, parameter.step) && can_count(parameter.step) &&
-                  read(keys_->master, parameter.master) &&
-                  parameter.master.dtype() == spec.master_dtype;
+  bool complete =
+      read(keys_->step, parameter.step) && can_count(parameter.step) &&
+      read(keys_->master, parameter.master) && parameter.master.dtype() == spec.master_dtype &&
+      read(keys_->average, parameter.average) && parameter.average.dtype() == spec.average_dtype;
   for (std::size_t i = 0; complete && i < spec.moment_count; ++i) {
     Moment& moment = parameter.moments[i];
     complete = read(keys_->values[i], moment.values) && read(keys_->scales[i], moment.scales) &&
@@ -225,7 +227,8 @@ void Reader::find_keys(const Group& group, DType weight) {
     const auto key = [](nb::handle name) {
       return name.is_none() ? nb::object() : interned(nb::cast<const char*>(name));
     };
-    StateKeys keys{spec, key(names[0]), key(names[1]), {}, {}};
+    StateKeys keys{spec, key(names[0]), key(names[1]), {}, {}, {}};
+    if (spec.average_dtype != DType::none) keys.average = key(call_.attr("average_key"));
     for (std::size_t i = 0; i < spec.moment_count; ++i) {
       keys.values[i] = key(names[2 + 2 * i]);
       keys.scales[i] = key(names[3 + 2 * i]);

@@ -18,10 +18,10 @@ namespace stepwell::python::torch {
 /// The keys in a parameter's state dict under one StateSpec. Null for those that it has no use for.
 struct StateKeys {
   StateSpec spec;
-  nb::object step, master;
+  nb::object step, master, average;
   std::array<nb::object, kMaxMoments> values, scales;
 
-  bool empty() const { return !step && !master && spec.moment_count == 0; }
+  bool empty() const { return !step && !master && !average && spec.moment_count == 0; }
 };
 
 /// What a reader keeps from one step to the next. It holds no reference to any tensor.

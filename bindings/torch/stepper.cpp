@@ -8,6 +8,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "groups.h"
+#include "matrices.h"
 #include "private.h"
 #include "reader.h"
 #include "stepwell/internal/backward_step.h"
@@ -115,8 +116,10 @@ class Stepper {
     }
 
     Ranks peers(ranks, status);
+    Matrices matrices(call.attr("matrix_worker"));
+    options.products = matrices.products();
     const detail::StepExtras extras{reader.tables(), ranks.is_none() ? nullptr : &peers,
-                                    reader.outside_norm()};
+                                    reader.outside_norm(), matrices.peers()};
     const auto pending = nb::cast<nb::list>(call.attr("pending_writes"));
     StepStatus next = working_copy(status, importer);
     {
@@ -133,6 +136,7 @@ class Stepper {
     const bool wrote = !next.skipped || next.on_device;
     store(next, own_status);
     if (!next.on_device) publish_carried(own_status, group_dicts);
+    if (!next.skipped) publish_progress(groups_, group_dicts);
     if (begun && begun->measures()) publish_squares(begun->squares(), group_dicts);
     for (const nb::handle write : pending) write();
     if (wrote) bump_versions_(reader.prefetch_updated());
@@ -156,6 +160,8 @@ class Stepper {
     const auto pending = nb::cast<nb::list>(call.attr("pending_writes"));
     begun.options().name_of = name_through(call);
     Ranks peers(ranks, status);
+    Matrices matrices(call.attr("matrix_worker"));
+    begun.options().products = matrices.products();
     Importer settings_importer;
     std::optional<std::size_t> read_index;
     Group group;
@@ -172,7 +178,7 @@ class Stepper {
       reader.read_one(group, index, nb::cast<std::uint32_t>(member[0]), param);
       if (reader.parameters().empty()) continue;
       const detail::StepExtras extras{
-          {}, ranks.is_none() ? nullptr : &peers, reader.outside_norm()};
+          {}, ranks.is_none() ? nullptr : &peers, reader.outside_norm(), matrices.peers()};
       const Context context = reader.importer().context(&workspace_);
       bool wrote = false;
       {

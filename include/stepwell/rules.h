@@ -2,6 +2,7 @@
 // values: copy them freely.
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <optional>
 #include <string_view>
@@ -179,10 +180,88 @@ struct FTRL {
   }
 };
 
+/// Defazio et al., "The Road Less Scheduled", 2024, as in the schedulefree package. Not for tables.
+/// Steps take the weight to be the point y, at which gradients are taken. To evaluate, use a copy
+/// that interpolate() has moved towards the buffer z by 1 - 1 / beta1.
+struct AdamWScheduleFree {
+  double lr = 0.0025;
+  double beta1 = 0.9;
+  double beta2 = 0.999;
+  double eps = 1e-8;
+  double weight_decay = 0;  ///< Decoupled, and taken at y.
+  double warmup_steps = 0;
+  double r = 0;                ///< Step t counts in the average as t^r,
+  double weight_lr_power = 2;  ///< times the highest rate so far to this power.
+  bool maximize = false;
+
+  // The progress of training, which a checkpoint must keep.
+  double k = 0;  ///< Steps taken.
+  double lr_max = -1;
+  double weight_sum = 0;
+  double scheduled_lr = 0;  ///< The last step's rate, with its warm-up.
+
+  /// Counts a step in the progress. Optimizer does that itself; after stepwell::step(), call it
+  /// unless the step was skipped.
+  void advance();
+
+  static constexpr const char* kName = "AdamWScheduleFree";
+  static void fields(auto& self, auto&& visit) {
+    using enum detail::Range;
+    visit("lr", self.lr, non_negative);
+    visit("beta1", self.beta1, below_one);
+    visit("beta2", self.beta2, below_one);
+    visit("eps", self.eps, non_negative);
+    visit("weight_decay", self.weight_decay, non_negative);
+    visit("warmup_steps", self.warmup_steps, non_negative);
+    visit("r", self.r, finite);
+    visit("weight_lr_power", self.weight_lr_power, non_negative);
+    visit("maximize", self.maximize, up_to_one);
+    visit("k", self.k, count);
+    visit("lr_max", self.lr_max, finite);
+    visit("weight_sum", self.weight_sum, non_negative);
+  }
+};
+
+/// Momentum, made orthogonal by a Newton-Schulz iteration. A step needs StepOptions::products. A
+/// weight is one matrix, of its first dimension by all others. Not for tables.
+struct Muon {
+  /// What multiplies the rate, for a matrix of A rows and B columns.
+  enum class LrRatio : unsigned char {
+    original,            ///< sqrt(max(1, A / B))
+    match_rms_adamw,     ///< 0.2 * sqrt(max(A, B))
+    spectral_unclamped,  ///< sqrt(A / B)
+  };
+
+  double lr = 1e-3;
+  double weight_decay = 0.1;  ///< Decoupled: the weight shrinks by lr * weight_decay.
+  double momentum = 0.95;
+  bool nesterov = true;
+  std::array<double, 3> ns_coefficients = {3.4445, -4.7750, 2.0315};
+  double eps = 1e-7;
+  double ns_steps = 5;  ///< A whole number below 100.
+  LrRatio adjust_lr_fn = LrRatio::original;
+  bool stacked = false;  ///< Whether a weight of three dimensions is a stack of matrices.
+  bool maximize = false;
+
+  static constexpr const char* kName = "Muon";
+  static void fields(auto& self, auto&& visit) {
+    using enum detail::Range;
+    visit("lr", self.lr, finite);
+    visit("weight_decay", self.weight_decay, non_negative);
+    visit("momentum", self.momentum, non_negative);
+    visit("nesterov", self.nesterov, up_to_one);
+    visit("eps", self.eps, non_negative);
+    visit("ns_steps", self.ns_steps, count);
+    visit("stacked", self.stacked, up_to_one);
+    visit("maximize", self.maximize, up_to_one);
+  }
+};
+
 }  // namespace rules
 
 /// Later releases add alternatives at the end.
-using Rule = std::variant<rules::SGD, rules::Adam, rules::AdamW, rules::Adagrad, rules::Sum,
-                          rules::Lion, rules::RMSprop, rules::FTRL>;
+using Rule =
+    std::variant<rules::SGD, rules::Adam, rules::AdamW, rules::Adagrad, rules::Sum, rules::Lion,
+                 rules::RMSprop, rules::FTRL, rules::AdamWScheduleFree, rules::Muon>;
 
 }  // namespace stepwell

@@ -13,6 +13,7 @@
 #include <variant>
 
 #include "stepwell/context.h"
+#include "stepwell/products.h"
 #include "stepwell/rules.h"
 #include "stepwell/tensor.h"
 
@@ -20,6 +21,7 @@ namespace stepwell {
 
 /// Tensors of one element, on the host or a GPU, that replace the rule's settings of the same name.
 /// They are read when the step runs, so they also take effect in the replay of a CUDA graph.
+/// Muon and AdamWScheduleFree take none, and a graph cannot capture their steps.
 struct LiveSettings {
   TensorView lr, beta1, beta2, eps, weight_decay;
 };
@@ -35,6 +37,9 @@ struct Group {
   /// Whether a row-sparse gradient leaves the rows that it lacks untouched, decay included.
   bool lazy = false;
   LiveSettings live;
+  /// If it is set, each update ends with `average += (1 - ema_decay) * (weight - average)`, where
+  /// the weight includes its master. Tables and lazy updates refuse it.
+  std::optional<double> ema_decay = std::nullopt;
 };
 
 /// Elements that share one scale in an int8 moment, counted in row-major order.
@@ -60,6 +65,8 @@ struct StateSpec {
   bool counts_steps = false;
   /// Whether state that lacks a step count is still complete, as torch.optim.SGD's is.
   bool count_may_start_late = false;
+  /// Of Parameter::average, or none. Unlike the rest, that starts as a copy of the weight.
+  DType average_dtype = DType::none;
 };
 
 /// The state that the caller must allocate for a weight of this type. Throws where
@@ -87,6 +94,7 @@ struct Parameter {
   /// it is the position in the list. With ids of your own, a step may cover any subset of the
   /// parameters, in any order, and round each as a step over all of them would.
   std::optional<std::uint32_t> id = std::nullopt;
+  TensorView average = {};  ///< With Group::ema_decay. It is shaped like the weight.
 };
 
 /// Halves after a non-finite step, never below 1, and doubles after `growth_interval` finite
@@ -113,6 +121,8 @@ struct StepOptions {
   Scalar grad_scale = 1.0;
   /// What errors call the parameter with a given id. By default, "parameter 3".
   std::function<std::string(std::size_t)> name_of;
+  /// For Muon.
+  MatrixProducts products = {};
 };
 
 inline constexpr std::int64_t kDeviceStatusSize = 16;
@@ -160,6 +170,10 @@ void step(std::span<const Parameter> parameters, std::span<const Group> groups,
 
 /// Writes the float32 value of a 16-bit weight to `out`. `master` may be absent.
 void read_master(const TensorView& weight, const TensorView& master, const TensorView& out,
+                 const Context& context = {});
+
+/// In place: value += share * (end - value). Both have one shape and type, of 32 bits or more.
+void interpolate(const TensorView& value, const TensorView& end, double share,
                  const Context& context = {});
 
 /// Copies a moment between float32, bfloat16 and int8. Rounding is stochastic, with a fixed seed.

@@ -14,8 +14,8 @@ from stepwell import init as initializers
 from stepwell import rules
 from stepwell._native import Table, TableUpdate, Ticket, embed, executor, ticket_for
 from stepwell._settings import Rule
+from stepwell._signals import interruptibly
 from stepwell._table_arguments import as_keys, settings_from
-from stepwell._table_signals import interruptibly
 
 Keys = NDArray[np.int64]
 Floats = NDArray[np.float32]

@@ -176,6 +176,33 @@ def hide_from_ddp(model: torch.nn.Module, names: list[str]) -> None:
     ddp._set_params_and_buffers_to_ignore_for_model(model, ignored)
 
 
+def ddp_of(params: list[Tensor]) -> tuple[Any, set[int]]:
+    """The DistributedDataParallel of the first of `params` that has one, or None, and the id() of
+    all that it reduces. A parameter does not refer to it, so this searches all of Python's objects.
+    """
+    ddp = torch.nn.parallel.DistributedDataParallel
+    objects = gc.get_objects() if params else []
+    found = [
+        (each, set(map(id, each._module_parameters)))
+        for each in objects
+        if issubclass(type(each), ddp) and "reducer" in vars(each)
+    ]
+    return next((pair for p in params for pair in found if id(p) in pair[1]), (None, set()))
+
+
+def may_have_left_ranks(ddp: Any) -> bool:
+    """Whether it has been under `Join`, where a rank that has run out of data takes no steps."""
+    return bool(ddp._join_config.enable)
+
+
+def reshard_all_of_fsdp2() -> None:
+    """Frees the whole weights that any module under `fully_shard` has kept since its forward."""
+    states = sys.modules.get("torch.distributed._composable_state")
+    for module in list(states._module_state_mapping) if states else ():
+        if hasattr(type(module), "reshard"):
+            module.reshard()
+
+
 def is_managed_by_fsdp(module: torch.nn.Module) -> bool:
     """Whether FSDP has taken over the module's parameters."""
     return bool(module.__dict__.get("_is_fsdp_managed_module", False))

@@ -12,8 +12,8 @@ from numpy.typing import ArrayLike, NDArray
 
 from stepwell import _native
 from stepwell._rows import Floats, Records, Rows, Team
+from stepwell._signals import interruptibly
 from stepwell._table_arguments import as_keys, native_options
-from stepwell._table_signals import interruptibly
 
 __all__ = ["Snapshot"]
 

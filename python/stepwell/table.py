@@ -15,6 +15,7 @@ from stepwell import _native
 from stepwell import init as initializers
 from stepwell._rows import LocalTeam, Rows
 from stepwell._settings import Rule
+from stepwell._signals import interruptibly
 from stepwell._table_arguments import (
     Initializer,
     Options,
@@ -27,7 +28,6 @@ from stepwell._table_arguments import (
     type_name,
     whole,
 )
-from stepwell._table_signals import interruptibly
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack

@@ -10,11 +10,12 @@
 namespace stepwell::cpu {
 namespace {
 
-/// Returns the number of this step, from 1, and has the job's count advanced when it is applied.
-std::int64_t count_step(const Job& job, plan::HostNumbers& host) {
+/// Returns the number of this step, from 1, and may have the job's count advanced when it is
+/// applied.
+std::int64_t count_step(const Job& job, bool advances, plan::HostNumbers& host) {
   if (!job.steps_taken) return 1;
   const double step = host.read(plan::step_count_of(job)) + 1;
-  host.write_later(job.steps_taken, step);
+  if (advances) host.write_later(job.steps_taken, step);
   return static_cast<std::int64_t>(step);
 }
 
@@ -59,7 +60,7 @@ void Executor::bind(const plan::Plan& plan, plan::HostNumbers& host) {
       rule = host.settings_of(plan, *schedule);
       step_of_scalars = 0;
     }
-    const std::int64_t step = count_step(job, host);
+    const std::int64_t step = count_step(job, plan.advances_step_counts, host);
     if (step != step_of_scalars) add_scalars(*schedule, rule, job.rule, step, host);
     step_of_scalars = step;
     job.scalars = static_cast<std::uint32_t>(scalars_.size() - 1);
@@ -75,6 +76,7 @@ void Executor::add_scalars(const plan::Schedule& schedule, const Rule& rule, rul
                            std::int64_t step, plan::HostNumbers& host) {
   Scalars& scalars = scalars_.emplace_back();
   scalars.grad_factor = schedule.grad_factor;
+  scalars.average_gain = schedule.average_gain;
   std::visit(
       [&]<class Settings>(const Settings& settings) {
         rule::ForTensors<Settings>::for_each([&]<class R>() {

@@ -160,6 +160,23 @@ void encode(std::byte* values, std::int64_t count, Stream to, Draws draws, int o
   }
 }
 
+template <class Format>
+void average(Stream weights, std::int64_t count, Stream averages, double gain) {
+  using T = typename Format::Value;
+  const auto own_gain = static_cast<T>(gain);
+  for (std::int64_t first = 0; first < count; first += kBlock) {
+    prefetch_block<format::Exact<T>>(averages, first + count);
+    const Block<Format, T> weight(weights, first);
+    Block<format::Exact<T>, T, kOrder<Format>> mean(averages, first);
+    for (int s = 0; s < kSegments<T>; ++s) {
+      const Segment<T> a = mean.get(s), p = weight.get(s);
+      mean.put(
+          s, {rule::averaged(a.left, p.left, own_gain), rule::averaged(a.right, p.right, own_gain)},
+          0);
+    }
+  }
+}
+
 /// Each of a block's 64 positions has its own sum, so the result does not depend on the vector
 /// width.
 template <class Format>
@@ -200,6 +217,8 @@ constexpr Kernels make_kernels() {
   using namespace format;
   TypeList<F32, F64, Nearest<Bf16>, Nearest<Fp16>>::for_each(
       [&]<class Grad>() { kernels.sum_squares[kId<Grad>] = sum_squares<Grad>; });
+  TypeList<F32, F64, Split, Tracked<Fp16>, Stochastic<Bf16>, Stochastic<Fp16>>::for_each(
+      [&]<class Weight>() { kernels.average[kId<Weight>] = average<Weight>; });
   return kernels;
 }
 

@@ -20,6 +20,7 @@ using enum format::Operand;
 struct Scalars {
   double coefficients[rule::kMaxCoefficients];
   double grad_factor;
+  double average_gain;
 };
 
 /// Where a loop starts among a tensor's random draws: the tensor's key, and the first element.
@@ -59,6 +60,10 @@ struct Kernels {
   void (*decode[format::All::kSize])(Stream from, std::int64_t count, std::byte* values);
   void (*encode[format::All::kSize])(std::byte* values, std::int64_t count, Stream to, Draws draws,
                                      int operand);
+
+  /// Moves a weight's average, and prefetches the next `count` elements of that.
+  void (*average[format::All::kSize])(Stream weight, std::int64_t count, Stream average,
+                                      double gain);
 
   /// The sum of (x * factor)^2, in an order that depends on `count` alone.
   double (*sum_squares[format::All::kSize])(Stream from, std::int64_t count, double factor);

@@ -44,6 +44,7 @@ Streams streams_at(const Job& job, std::int64_t element) {
 
 /// The number of elements to update: for a lazy job, only those of the gradient's rows.
 std::int64_t work_size(const Job& job) {
+  if (job.measured_only) return 0;
   return is_lazy(job) ? job.summed->summed_size() : job.size;
 }
 
@@ -65,7 +66,7 @@ class Updater {
       run_lazy(job, begin, end);
       return;
     }
-    if (loop_ && !job.walks && !job.summed) {
+    if (loop_ && !job.walks && !job.summed && !job.average) {
       run_in_place(index, begin, round_down(end));
       begin = round_down(end);
     }
@@ -131,6 +132,13 @@ class Updater {
     } else {
       run_decoded(job, tile, at, ahead);
     }
+    if (job.average) {  // From the weights as they were stored, which are still in the cache.
+      const Array average = job.average_array();
+      loops_.average[job.formats[kWeight]](at.of[kWeight], tile.count,
+                                           average_stage_.open(average, tile),
+                                           scalars_[job.scalars].average_gain);
+      average_stage_.close(average, tile);
+    }
 
     for (std::size_t i = kWeight; i < job.operands; ++i) stages_[i].close(job.array(i), tile);
   }
@@ -179,6 +187,7 @@ class Updater {
   }
 
   Stage stages_[kOperands];
+  Stage average_stage_;
   TileBuffer values_[kOperands];
   const Kernels& loops_;
   std::span<const Job> jobs_;

@@ -101,6 +101,8 @@ void Batch::add(Job job, bool outside_norm) {
   const Sparse* const sparse = job.sparse.offset ? &table_[job.sparse] : nullptr;
   if (sparse) sparse_jobs_.push_back(ref);
   norm_.add(ref, outside_norm ? 0 : Norm::tiles(job, sparse));
+  if (job.measured_only) return;
+  if (job.average) updates_[Singles::kId<Average>].add(ref, Average::tiles(job));
   const auto [kernel, tiles] = assign(job, sparse);
   updates_[kernel].add(ref, tiles);
 }
@@ -210,11 +212,15 @@ const Fault* Batch::check() const {
 
 void Batch::update() const {
   upload_->launch(Singles::kId<Prepare>, norm_, 1);
-  for (std::size_t kernel = 0; kernel < kKernels; ++kernel) {
+  const auto launch = [&](std::size_t kernel) {
     const Line& line = updates_[kernel];
     const std::int64_t each = std::min(line.tiles / kFullGrid + 1, kMaxUpdateTiles);
     upload_->launch(kernel, line, divide_up(line.tiles, each), each);
+  };
+  for (std::size_t kernel = 0; kernel < kKernels; ++kernel) {
+    if (kernel != Singles::kId<Average>) launch(kernel);
   }
+  launch(Singles::kId<Average>);
 }
 
 void Batch::release() noexcept { upload_.reset(); }

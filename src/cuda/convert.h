@@ -1,4 +1,4 @@
-// Copies between formats of float: reading a master out, and changing a moment's encoding.
+// Copies between formats of float: a master in and out, and changing a moment's encoding.
 #pragma once
 
 #include "cuda/update.h"
@@ -46,7 +46,7 @@ class Convert {
                                                format::Stochastic<format::Fp16>,
                                                format::Tracked<format::Fp16>, format::Split>,
                       float, kWidth>;
-  using Target = Pack<GeneralShape<float>::Moment<0>, float, kWidth>;
+  using Target = Source;
 
   struct State {
     static constexpr bool kHasTops = true;

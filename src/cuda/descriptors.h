@@ -45,6 +45,7 @@ struct Input {
 struct Schedule {
   double grad_factor = 1;
   double lr_ratio = 1;
+  double average_gain = 0;
   Ref<std::byte> settings;
   Ref<double> power1, power2;  // With these the step count is not used.
   std::uint8_t kind = 0;       // The settings' position in stepwell::Rule.
@@ -53,7 +54,7 @@ struct Schedule {
 /// The paths through a job's tensors. An empty one is contiguous.
 struct Paths {
   List<Axis> main[kOperands];
-  List<Axis> master;
+  List<Axis> master, average;
 };
 
 /// A row-sparse gradient. The last five arrays are scratch memory.
@@ -77,6 +78,7 @@ struct Sparse {
 /// A plan::Job, with references into the table in place of pointers to the host.
 struct Job {
   format::Streams streams;
+  std::byte* average;
   std::int64_t size;
   std::uint32_t id;      // As in plan::Job.
   std::uint32_t number;  // Position among the Prepared.
@@ -86,6 +88,7 @@ struct Job {
   Ref<Sparse> sparse;
   format::Id formats[kOperands];
   rule::Id rule;
+  bool measured_only;
 };
 
 /// What the Prepare kernel leaves for a job, in both precisions: its coefficients, and then the
@@ -145,7 +148,8 @@ struct Launch {
   std::int64_t blocks;
   std::int64_t tiles_per_block;
   List<Entry> entries;
-  std::uint32_t subject;  // The offset of a Sparse or a Conversion, or Prepare::kOnlyCheck.
+  // The offset of a Sparse, a Conversion or a MatrixWork; or Prepare::kOnlyCheck.
+  std::uint32_t subject;
 
   template <class T>
   STEPWELL_INLINE T& operator[](Ref<T> ref) const {

@@ -34,6 +34,7 @@ void Executor::bind(const plan::Plan& plan, plan::HostNumbers& host) {
 Ref<Schedule> Executor::add_schedule(const plan::Schedule& planned) {
   Schedule schedule{.grad_factor = planned.grad_factor,
                     .lr_ratio = planned.lr_ratio,
+                    .average_gain = planned.average_gain,
                     .kind = static_cast<std::uint8_t>(planned.settings.index())};
   std::visit([&](const auto& own) { schedule.settings = {batch_.table().append(own).offset}; },
              planned.settings);
@@ -96,21 +97,24 @@ Ref<double> Executor::add_number(const plan::Input& input, bool advances, Ref<do
 
 void Executor::add_job(const plan::Job& job, Ref<Schedule> schedule) {
   Job described{.streams = job.streams,
+                .average = job.average,
                 .size = job.size,
                 .id = job.id,
                 .schedule = schedule,
-                .rule = job.rule};
+                .rule = job.rule,
+                .measured_only = job.measured_only};
   for (std::size_t i = 0; i < kOperands; ++i) {
     described.formats[i] = i < job.operands ? job.formats[i] : kAbsent;
   }
   if (job.steps_taken) {
-    described.steps_taken = add_number(plan::step_count_of(job), true);
-    if (!holds(job.steps_taken)) {
+    described.steps_taken = add_number(plan::step_count_of(job), plan_->advances_step_counts);
+    if (plan_->advances_step_counts && !holds(job.steps_taken)) {
       host_->write_later(job.steps_taken, batch_.table()[described.steps_taken] + 1);
     }
   }
   if (job.walks) {
-    Paths paths{.master = append_walk(batch_.table(), (*job.walks)[kWeight].extra)};
+    Paths paths{.master = append_walk(batch_.table(), (*job.walks)[kWeight].extra),
+                .average = append_walk(batch_.table(), job.walks->average.main)};
     for (std::size_t i = 0; i < job.operands; ++i) {
       paths.main[i] = append_walk(batch_.table(), (*job.walks)[i].main);
     }

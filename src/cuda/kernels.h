@@ -1,7 +1,9 @@
 // The list of kernels. A kernel's position in it is its id.
 #pragma once
 
+#include "cuda/average.h"
 #include "cuda/convert.h"
+#include "cuda/matrix_kernels.h"
 #include "cuda/norm.h"
 #include "cuda/prepare.h"
 #include "cuda/rows.h"
@@ -32,8 +34,9 @@ inline constexpr bool kOccurs = [] {
 }();
 }  // namespace fused
 
-using Singles = TypeList<ListRows, SumRows, Norm, Total, Prepare, Convert,
-                         Update<GeneralShape<float>>, Update<GeneralShape<double>>>;
+using Singles =
+    TypeList<ListRows, SumRows, Norm, Total, Prepare, Convert, Average, MatrixSquares, MatrixScale,
+             MatrixDiagonals, Update<GeneralShape<float>>, Update<GeneralShape<double>>>;
 
 template <class Rule, class Formats>
 inline constexpr std::size_t kFusedId =

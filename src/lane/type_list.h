@@ -22,7 +22,7 @@ struct TypeList {
 
   /// Calls `visit.template operator()<T>()` for each type, in order.
   template <class Visit>
-  static constexpr void for_each(Visit visit) {
+  static constexpr void for_each([[maybe_unused]] Visit visit) {
     (visit.template operator()<Ts>(), ...);
   }
 };

@@ -35,6 +35,11 @@ struct SparseGradient {
   bool lazy;    // Whether the rows that it lacks stay as they are.
 };
 
+/// The paths through a job's operands.
+struct JobWalks : std::array<Walks, kOperands> {
+  Walks average;
+};
+
 struct Job {
   /// By operand: the gradient, the weight, and then the rule's buffers. The executor fills in the
   /// stream of a sparse gradient, with the summed rows.
@@ -42,7 +47,8 @@ struct Job {
   std::array<format::Id, kOperands> formats;
   std::uint8_t operands;
   rule::Id rule;
-  bool outside_norm;       // Another process adds the same gradient to the norm.
+  bool outside_norm;   // Another process adds the same gradient to the norm.
+  bool measured_only;  // It counts in the norm and counts its step, but a later plan updates it.
   std::uint32_t schedule;  // Its position in Plan::schedules.
   std::uint32_t id;        // Names the tensor in errors, and keys its random draws.
 
@@ -50,10 +56,19 @@ struct Job {
   std::int64_t height;  // Seen as a matrix, the weight has this many rows: its first dimension.
   Number steps_taken;   // Absent where the rule keeps no count.
 
-  const std::array<Walks, kOperands>* walks;  // Null where all operands are contiguous.
-  const SparseGradient* sparse;               // Null for a dense gradient.
+  std::byte* average;  // The moving average of the weight, or null.
+
+  const JobWalks* walks;         // Null where all operands are contiguous.
+  const SparseGradient* sparse;  // Null for a dense gradient.
 
   std::int64_t width() const { return height > 0 ? size / height : 0; }
+
+  Array average_array() const {
+    const bool wide = formats[kWeight] == format::kId<format::F64>;
+    return {{average},
+            wide ? formats[kWeight] : format::kId<format::F32>,
+            walks ? &walks->average : nullptr};
+  }
 
   Array array(std::size_t operand) const {
     return {streams.of[operand], formats[operand], walks ? &(*walks)[operand] : nullptr};

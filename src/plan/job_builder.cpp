@@ -37,7 +37,7 @@ Job& JobBuilder::add(std::uint32_t id, const Parameter& tensors, const Recipe& r
   overlap_.add(weight, {plan_.names.weight, id}, Access::write);
 
   if (tensors.step || state.counts_steps) add_step_count(job, tensors.step, weight.device());
-  add_gradient(job, tensors, recipe.lazy);
+  add_gradient(job, tensors, recipe);
 
   const Label master_label{plan_.names.master, id};
   if (state.master_dtype != DType::none) {
@@ -49,6 +49,11 @@ Job& JobBuilder::add(std::uint32_t id, const Parameter& tensors, const Recipe& r
 
   bool strided = !weight.strides().empty() || !tensors.master.strides().empty() ||
                  (!job.sparse && !tensors.grad.values.strides().empty());
+  if (state.average_dtype != DType::none) {
+    add_state({"the average", id}, tensors.average, state.average_dtype, weight);
+    strided |= !tensors.average.strides().empty();
+    job.average = stream_of(tensors.average).main;
+  }
   for (std::size_t i = 0; i < state.moment_count; ++i) {
     const MomentSpec& spec = state.moments[i];
     const auto& [values, scales] = tensors.moments[i];
@@ -102,12 +107,14 @@ void JobBuilder::add_step_count(Job& job, const TensorView& count, Device device
   job.steps_taken = Number::at(count);
 }
 
-void JobBuilder::add_gradient(Job& job, const Parameter& tensors, bool lazy) {
+void JobBuilder::add_gradient(Job& job, const Parameter& tensors, const Recipe& recipe) {
   const TensorView &weight = tensors.weight, &grad = tensors.grad.values;
   const Label label{plan_.names.grad, job.id};
   check_memory(*plan_.call, label, grad, Access::read, weight.device());
-  check_dtype(*plan_.call, label, grad, weight.dtype(), widened(weight.dtype()));
-  if (tensors.grad.rows) return add_sparse_gradient(job, tensors, lazy);
+  if (!recipe.mixes_types) {
+    check_dtype(*plan_.call, label, grad, weight.dtype(), widened(weight.dtype()));
+  }
+  if (tensors.grad.rows) return add_sparse_gradient(job, tensors, recipe.lazy);
   check_shape(*plan_.call, label, grad, weight);
   overlap_.add(grad, label, Access::read);
   job.streams.of[kGrad] = stream_of(grad);
@@ -172,6 +179,7 @@ void JobBuilder::add_walks(Job& job, const Parameter& tensors) {
   };
   trace(tensors.weight, walks[kWeight].main);
   trace(tensors.master, walks[kWeight].extra);
+  trace(job.average ? tensors.average : TensorView(), walks.average.main);
   trace(job.sparse ? TensorView() : tensors.grad.values, walks[kGrad].main);
   for (std::size_t i = 0; i < moments.size(); ++i) {
     trace(moments[i].values, walks[kFirstMoment + i].main);

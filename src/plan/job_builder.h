@@ -16,6 +16,7 @@ struct Recipe {
   rule::Id rule = 0;
   format::Id weight_format = 0;
   bool lazy = false;
+  bool mixes_types = false;  // Whether the gradient's type may be unrelated to the weight's.
   StateSpec state;
   std::uint32_t schedule = 0;
 };
@@ -76,7 +77,7 @@ class JobBuilder {
   };
 
   Job& new_job(Device device);
-  void add_gradient(Job& job, const Parameter& tensors, bool lazy);
+  void add_gradient(Job& job, const Parameter& tensors, const Recipe& recipe);
   void add_sparse_gradient(Job& job, const Parameter& tensors, bool lazy);
   void add_state(Label label, const TensorView& tensor, DType dtype, const TensorView& weight);
   void add_step_count(Job& job, const TensorView& count, Device device);
@@ -84,7 +85,7 @@ class JobBuilder {
 
   Plan& plan_;
   std::vector<Place> places_;
-  Pool<std::array<Walks, kOperands>> walks_;
+  Pool<JobWalks> walks_;
   Pool<SparseGradient> sparse_;
   Order order_;
   OverlapCheck overlap_;

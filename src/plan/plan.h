@@ -39,8 +39,9 @@ struct LateFields {
 /// The settings that some jobs share, from which each job's coefficients for this step follow.
 struct Schedule {
   Rule settings;
-  LateFields late;         // Of the struct that `settings` holds.
-  double grad_factor = 1;  // On top of the verdict's: -1 to maximize, or Paddle's rescale_grad.
+  LateFields late;          // Of the struct that `settings` holds.
+  double grad_factor = 1;   // On top of the verdict's: -1 to maximize, or Paddle's rescale_grad.
+  double average_gain = 0;  // 1 - ema_decay.
 
   // The rest is for the merged Adam operators, which keep powers of the betas and no step count.
   double lr_ratio = 1;
@@ -72,6 +73,9 @@ struct Plan {
   const Call* call = nullptr;
   int threads = 0;
   std::uint64_t seed = 0;
+  bool advances_step_counts = true;
+  const char* rule_that_needs_host =
+      nullptr;  // The name of one of rule::NeedsHost, if any is used.
   std::vector<Schedule> schedules;
   std::vector<LateField> late_fields;
   rule::Policy policy;

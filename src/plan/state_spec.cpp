@@ -20,6 +20,7 @@ StateSpec state_spec(const Group& group, DType weight) {
   StateSpec spec;
   spec.moment_dtype = compact ? asked : full;
   spec.master_dtype = group.master_weights ? master_dtype(weight) : DType::none;
+  spec.average_dtype = group.ema_decay ? full : DType::none;
   rule::select_for_tensors(group.rule, [&]<class R, class Settings>(const Settings& settings) {
     for (const rule::Buffer& buffer : R::kState) {
       spec.moments[spec.moment_count++] = {
@@ -29,8 +30,9 @@ StateSpec state_spec(const Group& group, DType weight) {
           .dtype = buffer.precision == rule::Precision::chosen ? spec.moment_dtype : full,
           .may_start_late = buffer.may_start_late};
     }
-    // torch.optim keeps a count only for the rules that need one under their default settings.
-    spec.count_may_start_late = !R::counts_steps(Settings{});
+    // torch.optim keeps a count only for the rules that need one under their default settings,
+    // and the schedulefree package keeps none for a tensor.
+    spec.count_may_start_late = !R::counts_steps(Settings{}) || std::same_as<R, rule::ScheduleFree>;
     // Random draws are keyed on the step.
     spec.counts_steps = R::counts_steps(settings) || (compact && spec.moment_count > 0) ||
                         (is_half(weight) && !group.master_weights);

@@ -9,11 +9,18 @@ namespace stepwell::rule {
 /// Most settings have no rule that only tables can run.
 TypeList<> serving_only_rows(auto);
 
+/// Rules that the host takes part in at each step, as it keeps their progress or has their matrices
+/// multiplied. So they suit neither tables, nor settings on a GPU, nor CUDA graphs.
+template <class Settings>
+concept NeedsHost =
+    std::same_as<Settings, rules::Muon> || std::same_as<Settings, rules::AdamWScheduleFree>;
+
 /// The rules that may serve some settings, of which the first whose serves() agrees does.
 template <class Settings>
 using ForTensors = decltype(serving(Settings{}));
 template <class Settings>
-using ForRows = decltype(serving_only_rows(Settings{}) | serving(Settings{}));
+using ForRows = std::conditional_t<NeedsHost<Settings>, TypeList<>,
+                                   decltype(serving_only_rows(Settings{}) | serving(Settings{}))>;
 
 template <class... Settings>
 TypeList<Settings...> alternatives_of(const std::variant<Settings...>&);

@@ -32,6 +32,11 @@ void select_for_rows(const Rule& rule, Visit visit) {
   select<ForRows>(rule, visit);
 }
 
+/// The rule's name if it is one of NeedsHost, and otherwise null.
+inline const char* name_if_it_needs_host(const Rule& rule) {
+  return std::visit([]<class S>(const S&) { return NeedsHost<S> ? S::kName : nullptr; }, rule);
+}
+
 /// The learning rate within `rule`, or null for a rule that has none.
 inline double* lr_of(Rule& rule) {
   return std::visit(

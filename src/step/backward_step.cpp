@@ -108,7 +108,8 @@ bool BackwardStep::take(const Parameter& parameter, const Group& group, const Co
   StepOptions options = options_;
   options.skip = writes && !(skips_nonfinite_ && first_nonfinite_) ? 0.0 : 1.0;
   StepStatus outcome = status_;
-  step({&alone, 1}, {&group, 1}, options, outcome, context, {{}, &others, extras.outside_norm});
+  step({&alone, 1}, {&group, 1}, options, outcome, context,
+       {{}, &others, extras.outside_norm, extras.matrix_peers});
   record(id, others.own());
   return !outcome.skipped;
 }
@@ -138,7 +139,8 @@ void BackwardStep::finish(std::span<const Parameter> parameters, std::span<const
   OtherTensors others(extras.peers, {.others = next.total_});
   const std::vector<std::uint8_t> measured(parameters.size(), 1);
   StepStatus outcome = status_;
-  step(parameters, groups, options_, outcome, context, {extras.tables, &others, measured});
+  step(parameters, groups, options_, outcome, context,
+       {extras.tables, &others, measured, extras.matrix_peers});
   if (next.first_nonfinite_) outcome.first_nonfinite = next.first_nonfinite_;
   if (!extras.tables.empty()) next.record(extras.tables[0].id, others.own());
   status = outcome;

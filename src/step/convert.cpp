@@ -63,16 +63,16 @@ void read_master(const TensorView& weight, const TensorView& master, const Tenso
 }
 
 void detail::split_master(const TensorView& value, const TensorView& weight,
-                          const TensorView& master) {
+                          const TensorView& master, const Context& context) {
   const Call call{"split_master", nullptr};
   check_dtype(call, {"value"}, value, DType::float32);
-  check_memory(call, {"value"}, value, Access::read, Device{});
   check_dtype(call, {"weight"}, weight, DType::bfloat16, DType::float16);
-  check_memory(call, {"master"}, master, Access::write, Device{});
+  check_memory(call, {"master"}, master, Access::write, weight.device());
   check_dtype(call, {"master"}, master, master_dtype(weight.dtype()));
   check_shape(call, {"master"}, master, weight);
   copy_between(call, {"value", value, {}, plain_format(DType::float32)},
-               {"weight", weight, master, trained_format(weight.dtype(), true)}, cpu::kWeight, {});
+               {"weight", weight, master, trained_format(weight.dtype(), true)}, cpu::kWeight,
+               context);
 }
 
 void convert_moment(const MomentSpec& spec, const Moment& from, const Moment& to,

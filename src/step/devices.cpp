@@ -59,10 +59,11 @@ plan::Decider& Devices::choose_decider(detail::Peers* peers, bool keeps_status) 
 }
 
 /// Whether a GPU may decide alone. Then nothing else may need the verdict: no other executor, and
-/// no counter on the host.
+/// no counter or rule on the host.
 bool Devices::gpu_can_decide(const detail::Peers* peers, bool keeps_status) const {
   return gpus_used_ == 1 && executors_.size() == 1 && !has_writes() &&
-         !(peers && peers->have_tables) && (plan_->device_status || !keeps_status);
+         !plan_->rule_that_needs_host && !(peers && peers->have_tables) &&
+         (plan_->device_status || !keeps_status);
 }
 
 void Devices::finish() noexcept {
@@ -101,6 +102,8 @@ void Devices::refuse_captured_host_work() const {
     refuse_capture({plan_->names.weight, jobs[0].id}, "is on the CPU");
   }
   if (!tables_.empty()) refuse_capture({"the table", tables_[0].id}, "is on the host");
+  if (const char* rule = plan_->rule_that_needs_host)
+    refuse_capture({rule}, "works on the host too");
   if (last_read()) refuse_capture(*last_read(), "is on the host");
 }
 

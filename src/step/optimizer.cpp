@@ -58,6 +58,20 @@ struct Optimizer::Impl {
     status.on_device = status_storage.copy_to(device, numbers);
   }
 
+  /// Only at a parameter's first step, as its weight may have been set since add().
+  void start_averages(const Context& context) {
+    for (std::size_t i = 0; i < parameters.size(); ++i) {
+      const Parameter& own = parameters[i];
+      if (!own.average || !own.grad.values || storage[i].average_has_started) continue;
+      if (is_half(own.weight.dtype())) {
+        stepwell::read_master(own.weight, own.master, own.average, context);
+      } else {
+        interpolate(own.average, own.weight, 1, context);  // From zeros, that is exact.
+      }
+      storage[i].average_has_started = true;
+    }
+  }
+
   static void check_index(const char* what, std::size_t index, std::size_t count) {
     if (index >= count) {
       throw InvalidArgument(join("Optimizer: ", what, " must be below ", count, ", got ", index));
@@ -99,6 +113,9 @@ std::size_t Optimizer::add(const TensorView& weight, const Gradient& grad,
   parameter.step = storage.zeros(DType::int64, 1, device);
   if (spec.master_dtype != DType::none) {
     parameter.master = storage.zeros_like(parameter.weight, spec.master_dtype, device);
+  }
+  if (spec.average_dtype != DType::none) {
+    parameter.average = storage.zeros_like(parameter.weight, spec.average_dtype, device);
   }
   for (std::size_t i = 0; i < spec.moment_count; ++i) {
     Moment& moment = parameter.moments[i];
@@ -162,8 +179,13 @@ const StepStatus& Optimizer::step(const Context& context) {
       }
     }
   }
-  stepwell::step(self.parameters, self.groups_in_a_row, self.options, self.status,
-                 self.with_workspace(context));
+  const Context own_context = self.with_workspace(context);
+  self.start_averages(own_context);
+  stepwell::step(self.parameters, self.groups_in_a_row, self.options, self.status, own_context);
+  for (Group& group : self.groups) {
+    auto* const schedule_free = std::get_if<rules::AdamWScheduleFree>(&group.rule);
+    if (schedule_free && !self.status.skipped) schedule_free->advance();
+  }
   return self.status;
 }
 
@@ -191,6 +213,13 @@ std::vector<NamedTensor> Optimizer::state() {
       entry.tensor = {number++, DType::float64, 1, status.on_device.device()};
     }
   }
+  for (std::size_t i = 0; i < impl_->groups.size(); ++i) {
+    if (auto* const progress = std::get_if<rules::AdamWScheduleFree>(&impl_->groups[i].rule)) {
+      state.push_back({join("group.", i, ".k"), std::span(&progress->k, 1)});
+      state.push_back({join("group.", i, ".lr_max"), std::span(&progress->lr_max, 1)});
+      state.push_back({join("group.", i, ".weight_sum"), std::span(&progress->weight_sum, 1)});
+    }
+  }
   for (std::size_t i = 0; i < impl_->parameters.size(); ++i) {
     const Parameter& parameter = impl_->parameters[i];
     const auto list = [&](const TensorView& tensor, const auto&... name) {
@@ -198,6 +227,9 @@ std::vector<NamedTensor> Optimizer::state() {
     };
     list(parameter.step, "step");
     list(parameter.master, "master");
+    list(parameter.average, "average");
+    if (parameter.average)
+      list(std::span(&impl_->storage[i].average_has_started, 1), "average_has_started");
     for (std::size_t m = 0; m < impl_->specs[i].moment_count; ++m) {
       list(parameter.moments[m].values, impl_->specs[i].moments[m].name);
       list(parameter.moments[m].scales, impl_->specs[i].moments[m].name, ".scales");

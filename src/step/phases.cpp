@@ -24,10 +24,14 @@ rule::Status run_step(const base::Call& call, const Binder& binder, const Contex
   // Decide: the clip factor, the skip and the next loss scale. Then do all else that can fail.
   const plan::Verdict verdict = decider.decide();
   for (plan::Executor* executor : executors) executor->reserve(verdict);
+  if (!verdict.skipped()) binder.reserve(resources);
 
   // Apply: write weights, state and counters. Nothing can fail from here on.
   for (plan::Executor* executor : executors) executor->apply(verdict);
-  if (!verdict.skipped()) devices.write_counters();
+  if (!verdict.skipped()) {
+    devices.write_counters();
+    binder.apply(verdict);
+  }
   return verdict.after;
 }
 

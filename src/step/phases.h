@@ -12,6 +12,11 @@ class Binder {
 
   /// Checks the arguments, and fills `resources.plan`.
   virtual void bind(Resources& resources) const = 0;
+
+  /// For jobs that the plan only measures, as the front end updates them itself. The first does all
+  /// that can fail, and the second runs after the executors. Neither runs in a skipped step.
+  virtual void reserve(Resources&) const {}
+  virtual void apply(const plan::Verdict&) const {}
 };
 
 /// Returns the status after the step. If it throws, it has written nothing. `keeps_status` is false

@@ -20,6 +20,8 @@ void Resources::begin(const base::Call& call, const Context& context) {
   plan.call = &call;
   plan.threads = context.threads;
   plan.seed = 0;
+  plan.advances_step_counts = true;
+  plan.rule_that_needs_host = nullptr;
   plan.schedules.clear();
   plan.late_fields.clear();
   plan.policy = {};

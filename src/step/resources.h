@@ -13,6 +13,7 @@ struct Resources {
   Fingerprint fingerprint;                 // Of the arguments that `plan`'s jobs were made from.
   std::vector<std::size_t> moment_counts;  // By group. It is here only to keep its memory.
   Devices devices;
+  std::optional<Workspace> of_matrices;  // For the plans that Muon runs within a step.
 
   /// Those of the context's workspace, or else of the calling thread.
   static Resources& of(const Context& context);

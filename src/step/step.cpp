@@ -5,6 +5,7 @@
 #include <string_view>
 
 #include "rules/select.h"
+#include "step/matrices/muon_step.h"
 #include "step/phases.h"
 #include "step/status.h"
 
@@ -30,11 +31,13 @@ bool has_gradient(const Parameter& parameter) {
 class StepBinder final : public Binder {
  public:
   StepBinder(std::span<const Parameter> parameters, std::span<const Group> groups,
-             const StepOptions& options, const StepStatus& status, const detail::StepExtras& extras)
+             const StepOptions& options, const StepStatus& status, const Context& context,
+             const detail::StepExtras& extras)
       : parameters_(parameters),
         groups_(groups),
         options_(options),
         status_(status),
+        context_(context),
         extras_(extras) {}
 
   void bind(Resources& resources) const override {
@@ -50,6 +53,20 @@ class StepBinder final : public Binder {
       make_jobs(resources);
     }
     resources.fingerprint.confirm();
+    if (std::ranges::any_of(groups_, is_muon)) {
+      muon_.emplace(*resources.plan.call, parameters_, groups_, options_, context_,
+                    extras_.matrix_peers);
+    }
+  }
+
+  void reserve(Resources& resources) const override {
+    if (!muon_) return;
+    if (!resources.of_matrices) resources.of_matrices.emplace();
+    muon_->reserve(*resources.of_matrices);
+  }
+
+  void apply(const plan::Verdict& verdict) const override {
+    if (muon_) muon_->apply(verdict.grad_factor);
   }
 
  private:
@@ -66,12 +83,20 @@ class StepBinder final : public Binder {
     const base::Call& call = *resources.plan.call;
     base::check_settings(call, group.rule, index);
     plan::Schedule& schedule = resources.plan.schedules.emplace_back(plan::Schedule{group.rule});
+    if (group.ema_decay) {
+      const Label label{"ema_decay", index, true};
+      schedule.average_gain =
+          1 - base::check_range(call, label, *group.ema_decay, Range::up_to_one);
+      if (group.lazy) call.refuse(label, "moves every row at each step, so lazy must be off");
+    }
     const auto bind_settings = [&]<class Settings>(Settings& settings) {
       schedule.grad_factor = settings.maximize ? -1 : 1;
+      if (rule::NeedsHost<Settings>) resources.plan.rule_that_needs_host = Settings::kName;
       for (const auto& live : kLiveSettings) {
         const TensorView& tensor = group.live.*live.second;
         if (!tensor) continue;
         const Label label{live.first, index, true};
+        if (rule::NeedsHost<Settings>) call.refuse(label, "must be a number for ", Settings::kName);
         bool found = false;
         Settings::fields(settings, [&]<class T>(std::string_view name, T& field, Range range) {
           if constexpr (std::is_same_v<T, double>) {
@@ -106,10 +131,14 @@ class StepBinder final : public Binder {
   }
 
   void check_table(const base::Call& call, const detail::TableParameter& table) const {
-    const DType asked = group_of(call, table.id, table.group).state_dtype;
-    if (asked != DType::none && asked != DType::float32) {
-      call.refuse({"the table", table.id},
-                  "keeps its state in float32, so its group must have no state_dtype");
+    const Group& group = group_of(call, table.id, table.group);
+    const Label label{"the table", table.id};
+    if (group.state_dtype != DType::none && group.state_dtype != DType::float32) {
+      call.refuse(label, "keeps its state in float32, so its group must have no state_dtype");
+    }
+    if (group.ema_decay) call.refuse(label, "keeps no average; give it a group without ema_decay");
+    if (const char* name = rule::name_if_it_needs_host(group.rule)) {
+      call.refuse(label, "cannot be trained by ", name, "; give it another rule, within Combined");
     }
   }
 
@@ -128,6 +157,7 @@ class StepBinder final : public Binder {
       });
       fingerprint.add(rule | std::uint64_t{group.master_weights} << 9 |
                       std::uint64_t{group.lazy} << 10 |
+                      std::uint64_t{group.ema_decay.has_value()} << 11 |
                       static_cast<std::uint64_t>(group.state_dtype) << 16);
     }
     for (std::size_t i = 0; i < parameters_.size(); ++i) {
@@ -145,6 +175,7 @@ class StepBinder final : public Binder {
       }
       fingerprint.add(parameter.step);
       fingerprint.add(parameter.master);
+      if (groups_[parameter.group].ema_decay) fingerprint.add(parameter.average);
       for (const Moment& moment :
            std::span(parameter.moments).first(moment_counts[parameter.group])) {
         fingerprint.add(moment.values);
@@ -168,7 +199,9 @@ class StepBinder final : public Binder {
         recipe = recipe_for(group, parameter);
       }
       previous = &parameter;
-      jobs.add(id_at(i), parameter, recipe).outside_norm = outside_norm(i);
+      plan::Job& job = jobs.add(id_at(i), parameter, recipe);
+      job.outside_norm = outside_norm(i);
+      job.measured_only = is_muon(group);
     }
     jobs.add_written({"the status on_device"}, status_.on_device);
     jobs.end();
@@ -201,7 +234,9 @@ class StepBinder final : public Binder {
   std::span<const Group> groups_;
   const StepOptions& options_;
   const StepStatus& status_;
+  const Context& context_;
   const detail::StepExtras& extras_;
+  mutable std::optional<MuonStep> muon_;
 };
 
 }  // namespace
@@ -214,7 +249,7 @@ void detail::step(std::span<const Parameter> parameters, std::span<const Group> 
                           return options.name_of ? options.name_of(id)
                                                  : base::join("parameter ", id);
                         }};
-  const stepping::StepBinder binder(parameters, groups, options, status, extras);
+  const stepping::StepBinder binder(parameters, groups, options, status, context, extras);
   stepping::publish_status(stepping::run_step(call, binder, context, extras, true), status);
 }
 

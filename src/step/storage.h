@@ -38,6 +38,7 @@ struct DropFromGpu {
 class Storage {
  public:
   Geometry weight, grad_values, grad_rows;
+  bool average_has_started = false;
 
   TensorView zeros(DType dtype, std::int64_t size, Device device) {
     const auto bytes = static_cast<std::size_t>(size * bytes_of(dtype));

@@ -191,7 +191,7 @@ std::vector<std::uint64_t> Table::keys() const {
 }
 
 void detail::check_first_rule(const Rule& rule) {
-  base::check_settings({"Table", nullptr}, rule);
+  table::check_row_rule({"Table", nullptr}, rule);
   check_nesterov(rule);
   detail::list_settings(rule, [](std::string_view name, double value) {
     if (name == "lr") check_lr(value);

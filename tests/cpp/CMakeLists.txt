@@ -12,6 +12,7 @@ add_executable(stepwell_tests
   formats_test.cpp
   gpu_bits_test.cpp
   gpu_stream_test.cpp
+  muon_test.cpp
   norm_test.cpp
   ops_test.cpp
   optimizer_test.cpp

@@ -91,6 +91,24 @@ TEST(Api, LaterAdditionsKeepTheirPlaces) {
   EXPECT_TRUE(sw::state_spec({sw::rules::SGD{}}, moment.dtype).count_may_start_late);
 }
 
+TEST(Api, MuonScheduleFreeAndAveragesKeepTheirPlaces) {
+  using sw::rules::Muon;
+  sw::rules::AdamWScheduleFree free{1, 0, 0, 0, 0, 0, 0, 2, false, 0, -1, 0, 0};
+  free.advance();
+  EXPECT_EQ(sw::Rule(free).index(), 8);
+  const Muon muon{1, 0, 0, true, {1, 0, 0}, 0, 5, Muon::LrRatio::match_rms_adamw, false, false};
+  const sw::Group group{muon, true, sw::DType::none, false, {}, 0.5};
+  EXPECT_EQ(group.rule.index(), 9);
+  EXPECT_EQ(sw::state_spec(group, sw::DType::bfloat16).average_dtype, sw::DType::float32);
+  const sw::MatrixProducts products{nullptr, sw::DType::float32, sw::DType::bfloat16, true,
+                                    nullptr};
+  const sw::StepOptions options{.products = products};
+  const sw::MatrixProduct product{{}, {}, {}, sw::Parameter{}.average, 1, 0};
+  std::vector<double> value{1}, end{3};
+  sw::interpolate(value, end, product.alpha / 2, {});
+  EXPECT_EQ(value[0], 2);
+}
+
 TEST(Api, RulesKeepTheirPlaces) {
   using namespace sw::rules;
   const sw::Rule rules[] = {SGD{1, 0, 0, 0, false, false},

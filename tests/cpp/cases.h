@@ -42,11 +42,23 @@ inline const Rule kRules[] = {
     rules::RMSprop{.lr = 0.01, .alpha = 0.9, .eps = 1e-3, .weight_decay = 0.1},
     rules::RMSprop{.lr = 0.01, .alpha = 0.8, .eps = 1e-3, .momentum = 0.7, .centered = true},
     rules::FTRL{.lr = 0.3, .beta = 0.5, .l1 = 0.2, .l2 = 0.4, .maximize = true},
+    rules::AdamWScheduleFree{
+        .lr = 0.03, .eps = 1e-3, .weight_decay = 0.1, .warmup_steps = 2, .r = 0.5},
 };
 
 /// Whether the rule can run in this precision. FTRL refuses compact state.
 inline bool suits(const Rule& rule, const Precision& precision) {
   return precision.state == none || !std::holds_alternative<rules::FTRL>(rule);
+}
+
+/// Two of kRules keep an average too.
+inline Group group_of(const Rule& rule, const Precision& precision, bool lazy = false) {
+  Group group{rule, precision.master, precision.state, lazy};
+  const auto* const sgd = std::get_if<rules::SGD>(&rule);
+  if (!lazy && ((sgd && sgd->nesterov) || std::holds_alternative<rules::AdamWScheduleFree>(rule))) {
+    group.ema_decay = 0.7;
+  }
+  return group;
 }
 
 inline constexpr std::int64_t kSizes[] = {0,  1,  3,  4,   5,   7,   8,    9,    15,    16, 17,

@@ -33,8 +33,7 @@ std::vector<std::byte> random_tensor(DType dtype) {
 
 std::uint32_t dense_digest(const Rule& rule, const Precision& precision) {
   auto weight = random_tensor(precision.weight), grad = random_tensor(precision.grad);
-  Optimizer optimizer(Group{rule, precision.master, precision.state},
-                      {.max_grad_norm = 7.0, .loss_scale = 3.0});
+  Optimizer optimizer(group_of(rule, precision), {.max_grad_norm = 7.0, .loss_scale = 3.0});
   optimizer.add({weight.data(), precision.weight, kSize},
                 TensorView(grad.data(), precision.grad, kSize));
   for (int step = 0; step < 3; ++step) optimizer.step();
@@ -68,7 +67,9 @@ int main() {
     for (const Precision& precision : kPrecisions) {
       if (suits(rule, precision)) std::cout << dense_digest(rule, precision) << ' ';
     }
-    for (const Initializer& init : inits) std::cout << table_digest(rule, init) << ' ';
+    if (!std::holds_alternative<rules::AdamWScheduleFree>(rule)) {
+      for (const Initializer& init : inits) std::cout << table_digest(rule, init) << ' ';
+    }
     std::cout << '\n';
   }
   std::cout << table_digest(rules::Adagrad{.rowwise = true}, inits[0]) << '\n';

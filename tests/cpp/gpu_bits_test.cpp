@@ -68,8 +68,7 @@ class GpuBits : public SimulatedGpu, public testing::WithParamInterface<Precisio
       SCOPED_TRACE(&rule - kRules);
       expect_the_cpus_bits([&](Device device) {
         Memory memory(device);
-        Optimizer optimizer(Group{rule, precision.master, precision.state, lazy},
-                            {.loss_scale = 3.0, .seed = 5});
+        Optimizer optimizer(group_of(rule, precision, lazy), {.loss_scale = 3.0, .seed = 5});
         const TensorView first = add(memory, optimizer);
         for (int step = 0; step < 3; ++step) optimizer.step();
         if (first.dtype() == bfloat16 || first.dtype() == float16) {

@@ -30,6 +30,18 @@ TEST(Optimizer, ResumesExactlyFromItsState) {
   }
 }
 
+TEST(Optimizer, StartsAnAverageFromTheWeightAtItsFirstStep) {
+  std::vector<double> weight{0}, grad{2};
+  Optimizer optimizer(Group{.rule = rules::SGD{.lr = 1}, .ema_decay = 0.75});
+  optimizer.add(weight, grad);
+  weight[0] = 10;
+  optimizer.step();
+  optimizer.step();
+  const std::vector<NamedTensor> state = optimizer.state();
+  const TensorView average = std::ranges::find(state, "0.average", &NamedTensor::name)->tensor;
+  EXPECT_EQ(*static_cast<double*>(average.data()), 0.75 * (0.75 * 10 + 0.25 * 8) + 0.25 * 6);
+}
+
 TEST(Optimizer, KeepsGroupsAndStepCountsApart) {
   std::vector<double> early{0}, late{0}, grad{3};
   Optimizer optimizer(rules::Adam{.lr = 1, .eps = 0});

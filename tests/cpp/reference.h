@@ -55,6 +55,21 @@ struct Reference {
     p = std::abs(first) <= o.l1 ? 0 : -excess / ((o.beta + std::sqrt(second)) / o.lr + o.l2);
   }
 
+  /// As in the paper, with z in `first`, x in `mean` and the sum of its weights in `largest`.
+  void apply(const rules::AdamWScheduleFree& o, double g) {
+    if (t == 1) first = mean = p;
+    const double lr = o.lr * std::min(1.0, t / o.warmup_steps);
+    second = o.beta2 * second + (1 - o.beta2) * g * g;
+    first -=
+        lr * (g / (std::sqrt(second / (1 - std::pow(o.beta2, t))) + o.eps) + o.weight_decay * p);
+    const double weight = std::pow(t, o.r) * std::pow(lr, o.weight_lr_power);
+    largest += weight;
+    mean += weight / largest * (first - mean);
+    p = o.beta1 * mean + (1 - o.beta1) * first;
+  }
+
+  void apply(const rules::Muon&, double) { p = NAN; }  // It has no formula for one number.
+
   void adam(const auto& o, double g) {
     first = o.beta1 * first + (1 - o.beta1) * g;
     second = o.beta2 * second + (1 - o.beta2) * g * g;

@@ -15,7 +15,7 @@ constexpr int kSteps = 6;
 class Training {
  public:
   Training(const Rule& rule, const Precision& precision, StepOptions options = {})
-      : optimizer_(Group{rule, precision.master, precision.state}, std::move(options)) {
+      : optimizer_(group_of(rule, precision), std::move(options)) {
     for (const std::int64_t size : kSizes) {
       weights_.emplace_back(precision.weight, size).randomize(generator_, 0.1);
       grads_.emplace_back(precision.grad, size).randomize(generator_, 0.3);

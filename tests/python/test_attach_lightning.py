@@ -246,3 +246,35 @@ def test_the_docs_code_runs(tmp_path, monkeypatch):
     (fragment,) = (each for each in fragments("fine-tuning.md") if "lightning" in each)
     exec(fragment, names)
     assert names["trainer"].callback_metrics["grad_norm"] > 0
+
+
+class FreeBigram(Bigram):
+    def configure_optimizers(self):
+        return optim.AdamWScheduleFree(self.parameters(), lr=0.1)
+
+    def validation_step(self, batch):
+        self.validated = self.net[1].weight.detach().clone()
+
+    def val_dataloader(self):
+        return LOADER
+
+
+def test_a_schedule_free_optimizer_is_switched_for_training_validation_and_saving(tmp_path):
+    by_hand, model, resumed = (FreeBigram(optim) for _ in range(3))
+    optimizer = by_hand.configure_optimizers()
+    optimizer.train()
+    for batch in [*LOADER, *LOADER]:
+        optimizer.zero_grad()
+        by_hand.training_step(batch).backward()
+        optimizer.step()
+    optimizer.eval()
+
+    saver = lightning.pytorch.callbacks.ModelCheckpoint(
+        tmp_path, "{step}", every_n_train_steps=8, save_top_k=-1
+    )
+    fit(model, max_epochs=2, callbacks=[saver], enable_checkpointing=True)
+    assert_same(model.state_dict(), by_hand.state_dict())
+    assert_same(model.validated, by_hand.net[1].weight.data)
+    assert_same(dict(torch.load(tmp_path / "step=16.ckpt")["state_dict"]), by_hand.state_dict())
+    fit(resumed, checkpoint=tmp_path / "step=8.ckpt", max_epochs=2)
+    assert_same(resumed.state_dict(), by_hand.state_dict())

@@ -350,3 +350,42 @@ def test_the_docs_code_runs(tmp_path, monkeypatch):
             exec(fragment, names)
     assert names["trainer"].optimizer.grad_norm > 0
     assert_same(names["weights"], masters(names["trainer"].optimizer, model))
+
+
+def test_muon_picks_its_groups_and_resumes_exactly(tmp_path):
+    model = llama()
+    built = optim.Muon.for_model(model, 0.01, 0.1, betas=(0.8, 0.999), eps=1e-5, momentum=0.5)
+    trainers = [trainer_of(tmp_path, model, {"optimizers": (built, None)})]
+    attach(trainers[0])
+    for chosen in (optim.Muon, optim.Muon.for_model):
+        trainers.append(trainer_of(tmp_path))
+        attach(trainers[-1], optimizer=chosen, momentum=0.5)
+    expected = outcome(trainers[0])
+    assert_same(outcome(trainers[1]), expected)
+    assert_same(outcome(trainers[2], tmp_path / "checkpoint-4"), expected)
+    hidden = built.param_groups[0]["param_names"]
+    assert hidden == [name for name, _ in model.named_parameters() if "proj" in name]
+
+
+def test_schedule_free_saves_and_ends_with_the_weights_for_evaluation(tmp_path):
+    changes = {"optim": "schedule_free_adamw", "lr_scheduler_type": "constant"}
+    theirs, ours, resumed = (trainer_of(tmp_path, **changes) for _ in range(3))
+    theirs.train()
+    theirs.optimizer.eval()
+    attach(ours)
+    attach(resumed)
+    weights, _ = outcome(ours)
+    torch.testing.assert_close(weights, theirs.model.state_dict(), rtol=1e-4, atol=1e-5)
+    saved = safetensors.torch.load_file(tmp_path / "checkpoint-8" / "model.safetensors")
+    assert_same(saved, {name: weights[name] for name in saved})
+    assert_same(outcome(resumed, tmp_path / "checkpoint-4")[0], weights)
+
+
+def test_schedule_free_leaves_the_best_model_as_it_was_saved(tmp_path):
+    changes = {"eval_strategy": "steps", "eval_steps": 4, "max_steps": 6}
+    trainer = trainer_of(
+        tmp_path, None, {"eval_dataset": ROWS[:8]}, load_best_model_at_end=True, **changes
+    )
+    attach(trainer, optimizer=optim.AdamWScheduleFree)
+    trainer.train()
+    assert trainer.evaluate()["eval_loss"] == trainer.state.best_metric

@@ -223,13 +223,15 @@ def test_a_state_dict_that_the_user_holds_is_filled():
 # FTRL refuses compact state.
 @pytest.mark.parametrize("name", sorted({*optim.__all__} - {"DynamicLossScale", "FTRL"}))
 def test_each_class_takes_what_configuration_files_pass(name):
-    params = parameters((70,))
+    params = parameters((7, 10))
     if name == "Combined":
         member = optim.Adam(params, state_dtype="torch.int8", max_grad_norm=0)
         optimizer = optim.Combined([member], max_grad_norm=0.0, foreach=True)
     else:
         optimizer = getattr(optim, name)(params, max_grad_norm=0, state_dtype="int8", foreach=True)
     assert optimizer.param_groups[0]["state_dtype"] == torch.int8
+    if name == "AdamWScheduleFree":
+        optimizer.train()
     train(optimizer, 1)
     optimizer.param_groups[0].update(max_grad_norm=0, state_dtype="bfloat16")
     train(optimizer, 1)
@@ -263,6 +265,7 @@ def test_centered_rmsprop_keeps_its_means_in_full_precision():
 
 def test_the_rules_of_tables_have_the_librarys_settings_and_defaults():
     native = dict(stepwell._native.default_rules())
+    del native["Muon"], native["AdamWScheduleFree"]  # Tables refuse these.
     assert sorted(native) == sorted(stepwell.rules.__all__)
     for name, settings in native.items():
         assert vars(getattr(stepwell.rules, name)()) == stepwell._settings.python_fields(settings)

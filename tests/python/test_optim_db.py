@@ -12,8 +12,12 @@ from stepwell import optim
 
 INFOS = [info for info in db.optim_db if hasattr(optim, info.name)]
 
-# Tensors as settings, in ways that only PyTorch's implementations cannot take. The docs list them.
-LIMITS_OF_PYTORCH = ("as a Tensor is not supported", "betas must be either both floats or both")
+# What only PyTorch's implementations cannot take. The docs list these.
+LIMITS_OF_PYTORCH = (
+    "as a Tensor is not supported",
+    "betas must be either both floats or both",
+    "only supports 2D",
+)
 
 
 def cases(inputs_of):
@@ -30,13 +34,22 @@ def valid(info):
 
 
 def test_each_class_that_pytorch_has_is_covered():
-    assert sorted(info.name for info in INFOS) == ["Adagrad", "Adam", "AdamW", "RMSprop", "SGD"]
+    assert sorted(info.name for info in INFOS) == [
+        "Adagrad",
+        "Adam",
+        "AdamW",
+        "Muon",
+        "RMSprop",
+        "SGD",
+    ]
 
 
 @pytest.mark.parametrize(("info", "case"), cases(valid))
 @pytest.mark.parametrize("dtype", [torch.float32, torch.complex64])
 def test_valid_configurations(info, case, dtype):
-    ours = parameters((5, 7), (3,), dtype=dtype)
+    is_muon = info.name == "Muon"  # PyTorch's takes only real matrices, and iterates in bf16.
+    ours = parameters((5, 7), (3, 1)) if is_muon else parameters((5, 7), (3,), dtype=dtype)
+    start = copies(ours)
     theirs, settings = copies(ours), case.kwargs
     if settings.get("differentiable"):
         with pytest.raises(ValueError, match="differentiable=True is not supported"):
@@ -51,7 +64,8 @@ def test_valid_configurations(info, case, dtype):
         give_gradients(ours, theirs)
         for optimizer in pair:
             optimizer.step()
-    torch.testing.assert_close(ours, theirs)
+    rough = {"rtol": 0, "atol": 0.1 * (theirs[0] - start[0]).abs().max().item()}
+    torch.testing.assert_close(ours, theirs, **rough if is_muon else {})
     found, expected = (optimizer.state_dict()["state"] for optimizer in pair)
     if settings.get("dampening"):
         assert [state.pop("step") for state in found.values()] == [7, 7]

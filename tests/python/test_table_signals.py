@@ -12,7 +12,7 @@ import pytest
 
 from helpers import contents
 from stepwell import Table, rules
-from stepwell._table_signals import interruptibly
+from stepwell._signals import interruptibly
 
 JOBS = {
     "save": lambda table, path, **options: table.save(path, **options),

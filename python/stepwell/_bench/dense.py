@@ -1,8 +1,9 @@
 """Our dense step beside its peers and the limit, as a Markdown table."""
 
+import importlib.util
 import operator
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple, cast
 
@@ -14,21 +15,26 @@ from stepwell import optim
 from stepwell._bench import _limit, memory, peers
 from stepwell._bench.timing import Comparison, Step, compare, fastest
 from stepwell._bench.workloads import gradients, make_parameters
+from stepwell.optim._base import Optimizer
 
 
 class Case(NamedTuple):
     workload: str
     label: str
-    peers: Sequence[peers.Peer]  # PyTorch's comes first.
-    options: dict[str, Any]  # Of our optimizer, which is SGD if there is a momentum, else AdamW.
+    peers: Sequence[peers.Peer]  # One that is written in PyTorch comes first.
+    options: dict[str, Any]  # Of our optimizer.
     dtype: torch.dtype = torch.float32
+    kind: Callable[..., Optimizer] = optim.AdamW
 
     @property
     def title(self) -> str:
         return f"{self.workload}, {self.label}"
 
-    def our_optimizer(self, params: list[Tensor]) -> optim.SGD | optim.AdamW:
-        return (optim.SGD if "momentum" in self.options else optim.AdamW)(params, **self.options)
+    def our_optimizer(self, params: list[Tensor]) -> Optimizer:
+        optimizer = self.kind(params, **self.options)
+        if isinstance(optimizer, optim.AdamWScheduleFree):
+            optimizer.train()
+        return optimizer
 
 
 _ADAMW_PEERS = (peers.FUSED_ADAMW, peers.DEEPSPEED, peers.PADDLE_ADAM)
@@ -36,7 +42,16 @@ _CLIP = {"max_grad_norm": 1.0}
 
 CASES = (
     Case("gpt2", "AdamW", _ADAMW_PEERS, {}),
-    Case("gpt2", "SGD with momentum", (peers.FUSED_SGD, peers.PADDLE_MOMENTUM), {"momentum": 0.9}),
+    Case(
+        "gpt2",
+        "SGD with momentum",
+        (peers.FUSED_SGD, peers.PADDLE_MOMENTUM),
+        {"momentum": 0.9},
+        kind=optim.SGD,
+    ),
+    Case("gpt2", "RMSprop", (peers.RMSPROP,), {}, kind=optim.RMSprop),
+    Case("gpt2", "schedule-free", (peers.SCHEDULE_FREE,), {}, kind=optim.AdamWScheduleFree),
+    Case("gpt2", "EMA", (peers.FUSED_ADAMW_AND_EMA,), {"ema_decay": 0.999}),
     Case("mid", "AdamW", _ADAMW_PEERS, {}),
     Case("tiny", "AdamW", _ADAMW_PEERS, {}),
     Case("gpt2", "clipping", (peers.CLIP,), _CLIP),
@@ -121,6 +136,9 @@ def _cells(peer: peers.Peer, result: Comparison) -> str:
 
 def run_case(case: Case, seconds: float, *, torch_only: bool) -> Iterator[str]:
     """Yields the row against PyTorch, and then a row for each other peer."""
+    if importlib.util.find_spec(case.peers[0].package) is None:
+        print(f"{case.title} is left out: it needs {case.peers[0].package}", file=sys.stderr)
+        return
     params = make_parameters(case.workload, case.dtype)
     optimizer = case.our_optimizer(params)
     optimizer.scale(torch.ones(()))  # A step with a loss scale expects that a loss was scaled.

@@ -3,6 +3,7 @@
 Each mode runs in a process of its own, so that its peak is its own. Two processes take turns.
 """
 
+import contextlib
 import importlib.util
 import itertools
 import multiprocessing
@@ -16,7 +17,7 @@ from typing import Any, NamedTuple
 import torch
 
 from stepwell import optim, trainers
-from stepwell._bench import memory
+from stepwell._bench import bf16_products, memory
 from stepwell._bench.timing import comparison_of
 
 _SIZES = {
@@ -136,7 +137,7 @@ def _serve(mode: Mode, connection: Connection) -> None:
     """Sends the seconds and the peak bytes per parameter of each iteration, until it is ended."""
     import transformers
 
-    config = transformers.LlamaConfig(**_SIZES, use_cache=False)
+    config = transformers.LlamaConfig(**_SIZES, use_cache=False, attn_implementation="eager")
     model_class = transformers.LlamaForCausalLM  # This imports its code, which is not counted.
     before = memory.resident()
     torch.manual_seed(0)
@@ -151,7 +152,9 @@ def _serve(mode: Mode, connection: Connection) -> None:
 
     connection.recv()
     loop = _trainer_loop if mode.trainer else _loop
-    loop(mode, model, torch.randint(config.vocab_size, (_TOKENS,)), report)
+    uses_bf16 = mode.autocast or mode.dtype == torch.bfloat16
+    with bf16_products.at_their_best() if uses_bf16 else contextlib.nullcontext():
+        loop(mode, model, torch.randint(config.vocab_size, (_TOKENS,)), report)
 
 
 def _take_turns(modes: tuple[Mode, ...], seconds: float) -> list[list[tuple[float, float]]]:

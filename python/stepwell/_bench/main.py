@@ -19,6 +19,7 @@ from stepwell._bench import (
     gpu,
     hashing,
     llama,
+    muon,
     serving,
     sharded,
     table,
@@ -28,7 +29,8 @@ from stepwell._bench import (
 
 def run(words: Sequence[str], seconds: float, *, torch_only: bool, picture: Path | None) -> None:
     """Measures and prints the cases whose titles contain all of `words`."""
-    kinds = [dense, llama, features, table, table_growth, hashing, checkpoints, serving, sharded]
+    kinds = [dense, muon, llama, features, table, table_growth, hashing, checkpoints, serving]
+    kinds.append(sharded)
     if torch.cuda.is_available():
         kinds.append(gpu)
     titles = [case.title for kind in kinds for case in kind.CASES]

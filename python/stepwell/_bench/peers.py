@@ -3,12 +3,13 @@
 import contextlib
 import sys
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
 
 from stepwell._bench import fallbacks
-from stepwell._bench.timing import Comparison, Step, compare
+from stepwell._bench.timing import Comparison, Step, compare, fastest
 from stepwell._bench.workloads import gradients, make_parameters
 
 
@@ -76,6 +77,41 @@ def _step_through_masters(workload: str) -> Step:
     return step
 
 
+def _with_or_without_foreach(optimizer: torch.optim.Optimizer) -> Step:
+    """For an optimizer that has no fused step: the faster of its two others."""
+
+    def step(foreach: bool) -> None:
+        optimizer.param_groups[0]["foreach"] = foreach
+        optimizer.step()
+
+    return fastest([partial(step, False), partial(step, True)])
+
+
+def _rmsprop(workload: str) -> Step:
+    return _with_or_without_foreach(torch.optim.RMSprop(make_parameters(workload, torch.float32)))
+
+
+def _schedule_free(workload: str) -> Step:
+    import schedulefree
+
+    optimizer = schedulefree.AdamWScheduleFree(make_parameters(workload, torch.float32))
+    optimizer.train()
+    return _with_or_without_foreach(optimizer)
+
+
+def _fused_adamw_and_ema(workload: str) -> Step:
+    params = make_parameters(workload, torch.float32)
+    optimizer = torch.optim.AdamW(params, fused=True)
+    averages = [p.detach().clone() for p in params]
+
+    @torch.no_grad()
+    def step() -> None:
+        optimizer.step()
+        torch._foreach_lerp_(averages, params, 0.001)
+
+    return step
+
+
 def _deepspeed(workload: str) -> Step:
     from deepspeed.ops.adam import DeepSpeedCPUAdam
 
@@ -114,6 +150,9 @@ CLIP = Peer(
 )
 UNSCALE_CLIP = Peer("PyTorch unscale, clip, fused", "torch", _unscale_clip_and_step)
 MASTERS = Peer("PyTorch copy, clip, fused, copy", "torch", _step_through_masters)
+RMSPROP = Peer("PyTorch", "torch", _rmsprop)
+SCHEDULE_FREE = Peer("schedulefree", "schedulefree", _schedule_free)
+FUSED_ADAMW_AND_EMA = Peer("PyTorch fused, foreach lerp", "torch", _fused_adamw_and_ema)
 DEEPSPEED = Peer("DeepSpeed CPUAdam", "deepspeed", _deepspeed)
 PADDLE_ADAM = Peer("Paddle merged_adam", "paddle", lambda w: _paddle(w, momentum=False))
 PADDLE_MOMENTUM = Peer("Paddle merged_momentum", "paddle", lambda w: _paddle(w, momentum=True))

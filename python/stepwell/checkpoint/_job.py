@@ -7,7 +7,7 @@ import torch.distributed as dist
 
 from stepwell import _native
 from stepwell._process_groups import is_running
-from stepwell._table_signals import interruptibly
+from stepwell._signals import interruptibly
 from stepwell.distributed._collectives import on_all_ranks
 from stepwell.table import Progress
 

@@ -16,6 +16,7 @@ from numpy.typing import ArrayLike, NDArray
 from stepwell import _native
 from stepwell._rows import Floats, Keys
 from stepwell._settings import Rule
+from stepwell._signals import interruptibly
 from stepwell._table_arguments import (
     Options,
     as_floats,
@@ -25,7 +26,6 @@ from stepwell._table_arguments import (
     type_name,
     whole,
 )
-from stepwell._table_signals import interruptibly
 from stepwell.distributed._actors import Ledger, Saved, Shard
 from stepwell.distributed._channel import Channel, Message
 from stepwell.distributed._client import ServerClient, push_message

@@ -18,6 +18,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from stepwell import _native, _torch_private
 from stepwell._rows import Floats, Keys, Rows
+from stepwell._signals import interruptibly
 from stepwell._table_arguments import (
     as_floats,
     as_keys,
@@ -27,7 +28,6 @@ from stepwell._table_arguments import (
     type_name,
     whole,
 )
-from stepwell._table_signals import interruptibly
 from stepwell.distributed._collectives import on_all_ranks
 from stepwell.distributed._sharded_team import ShardedTeam
 from stepwell.nn._module import TableModule

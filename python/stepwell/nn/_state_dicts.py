@@ -34,9 +34,9 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from stepwell import _native
 from stepwell._rows import Rows
+from stepwell._signals import interruptibly
 from stepwell._switch import Switch
 from stepwell._table_arguments import row_type
-from stepwell._table_signals import interruptibly
 from stepwell.nn._handle import has_several_ranks
 from stepwell.table import Table
 

@@ -21,10 +21,12 @@ from stepwell.optim import (
     _grad_scaler,
     _graphs,
     _masters,
+    _matrices,
     _options,
     _pytorch_tools,
     _ranks,
     _stored_masters,
+    _swaps,
     _warnings,
     _zero,
 )
@@ -137,6 +139,9 @@ class Optimizer(torch.optim.Optimizer):
     def _check_before_step(self, index: int, group: Group) -> None:
         """May refuse a group for what it holds."""
 
+    def _check_new_group(self, group: Group) -> None:
+        """May refuse or complete a group that has just been added."""
+
     def _complete_loaded_group(self, group: Group) -> None:
         """May override what a checkpoint has set."""
 
@@ -154,6 +159,10 @@ class Optimizer(torch.optim.Optimizer):
     def _refuse_if_member(self, what: str) -> None:
         if self._combined is not None:
             raise RuntimeError(f"this optimizer is a member of a Combined; use {what} on that")
+
+    def _refuse_if_averaged(self, what: str) -> None:
+        if self._books.is_averaged:
+            raise RuntimeError(f"{what} cannot run within averaged(), which swaps the weights")
 
     # The step.
 
@@ -205,9 +214,9 @@ class Optimizer(torch.optim.Optimizer):
                 if not begun:
                     self._check_and_warn_before_step()
                 native = begun.native if begun else None
-                any_gradient = self._stepper.step(
-                    groups, call.rules, self.state, status, call, limit, native
-                )
+                call.matrix_worker = _matrices.worker_for(self, call.rules)
+                arguments = groups, call.rules, self.state, status, call, limit, native
+                any_gradient = call.run(lambda: self._stepper.step(*arguments))
             except Exception:
                 if call.ranks:
                     call.ranks.report_failure(groups)
@@ -227,6 +236,7 @@ class Optimizer(torch.optim.Optimizer):
         _warnings.warn_of_long_skips(groups, books, status, call.name)
 
     def _check_and_warn_before_step(self) -> None:
+        self._refuse_if_averaged("step()")
         groups, books = self.param_groups, self._books
         for index, owner in enumerate(self._owners()):
             owner._check_before_step(index, groups[index])
@@ -296,6 +306,11 @@ class Optimizer(torch.optim.Optimizer):
             if param_group.get("in_backward", self._in_backward) != self._in_backward:
                 raise ValueError("in_backward applies to all groups; give it to the constructor")
         super().add_param_group(param_group)
+        try:
+            self._check_new_group(param_group)
+        except ValueError:
+            self.param_groups.pop()
+            raise
         whole = (self._combined and self._combined()) or self
         if whole is not self:
             whole._group_was_added(self)
@@ -313,6 +328,7 @@ class Optimizer(torch.optim.Optimizer):
     def master_state_dict(self, model: torch.nn.Module) -> dict[str, Any]:
         """`model.state_dict()`, with the fp32 value of each 16-bit weight."""
         self._refuse_if_member("master_state_dict()")
+        self._refuse_if_averaged("master_state_dict()")
         with self._books.lock:
             return _masters.weights_of("master_state_dict", self, model, self._master_or_itself)
 
@@ -324,8 +340,26 @@ class Optimizer(torch.optim.Optimizer):
     ) -> None:
         """As `model.load_state_dict`, but the masters keep the bits that 16-bit weights lack."""
         self._refuse_if_member("load_master_state_dict()")
+        self._refuse_if_averaged("load_master_state_dict()")
         with self._books.lock:
             _masters.load(self, model, weights, strict)
+
+    # The moving average.
+
+    def ema_state_dict(self, model: torch.nn.Module) -> dict[str, Any]:
+        """`model.state_dict()` in fp32, with a copy of each weight's average in its place."""
+
+        def value_of(p: Tensor) -> Tensor:
+            average = _swaps.average_of(self, p)
+            return self._master_or_itself(p) if average is None else average.clone()
+
+        _swaps.require_average(self, "ema_state_dict()")
+        with self._books.lock:
+            return _masters.weights_of("ema_state_dict", self, model, value_of)
+
+    def averaged(self) -> AbstractContextManager[None]:
+        """Within it the weights are their averages. They come back bit for bit."""
+        return _swaps.averaged(self)
 
     # Saving, copying and loading.
 
@@ -387,6 +421,7 @@ class Optimizer(torch.optim.Optimizer):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Copies state from this optimizer or torch.optim's, converted to our `state_dtype`."""
         self._refuse_if_member("load_state_dict()")
+        self._refuse_if_averaged("load_state_dict()")
         with self._books.lock:
             self._fetch_status()
             _checkpoint.load(self, state_dict)

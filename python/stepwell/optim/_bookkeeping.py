@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
+from stepwell.optim._matrix_ranks import Replicas
 from stepwell.optim._options import Group
 from stepwell.optim._ranks import FsdpGroups
 
@@ -38,6 +39,9 @@ class Bookkeeping:
     waits_for_trainer: bool = False
 
     was_captured: bool = False  # Whether a CUDA graph has captured a step.
+
+    is_averaged: bool = False  # Within averaged().
+    replicas: Replicas | None = None  # Of Muon's parameters, once a distributed step has looked.
 
     steps_without_gradients: int = 0
     has_warned_of_scale: bool = False

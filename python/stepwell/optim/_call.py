@@ -9,7 +9,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable, MutableMapping
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -17,11 +17,15 @@ from torch import Tensor
 from stepwell import _native, _torch_private
 from stepwell._link_protocol import link_of
 from stepwell._rows import Team
+from stepwell._signals import uninterrupted
 from stepwell._tensors import LINK, local, placed_like, readable, why_unreadable
-from stepwell.optim import _state
+from stepwell.optim import _state, _stored_masters
 from stepwell.optim._graphs import refuse_capture
+from stepwell.optim._matrices import MatrixWorker
 from stepwell.optim._options import Group, native_dtype
 from stepwell.optim._ranks import Ranks
+
+_Result = TypeVar("_Result")
 
 
 class GradScalerFacts(NamedTuple):
@@ -49,7 +53,9 @@ class Call:
     """One step, or one load. It changes no state itself, but lists changes in `pending_writes`."""
 
     state_keys = staticmethod(_state.keys_of)
+    average_key = _state.AVERAGE
     ranks: Ranks | None = None
+    matrix_worker: MatrixWorker | None = None
     grad_scaler: GradScalerFacts | None = None
 
     def __init__(
@@ -71,6 +77,10 @@ class Call:
         self._kept_alive: list[object] = []
         self.teams: list[Team] = []  # The tables that take part.
         self._table_ids: set[int] = set()
+
+    def run(self, step: Callable[[], _Result]) -> _Result:
+        """Muon's products run Python code between the writes, so signals must wait for its end."""
+        return uninterrupted(step) if self.matrix_worker else step()
 
     def name(self, id_: int) -> str:
         index = id_
@@ -115,6 +125,9 @@ class Call:
     def prepare_state(self, id_: int, group_index: int, param: Tensor) -> _state.State:
         """Returns the state that the parameter will have once the pending writes are made."""
         state = self.conformed_state(id_, group_index, param, self._state.get(param, {}))
+        if self._groups[group_index].get("ema_decay") is not None and _state.AVERAGE not in state:
+            start = _stored_masters.value_of(param, state)
+            state[_state.AVERAGE] = _state.conform_weight_copy(_state.AVERAGE, start, param, {})
         self._install_later(param, state)
         return state
 

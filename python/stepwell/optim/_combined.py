@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from stepwell import _torch_private
-from stepwell.optim import _options
+from stepwell.optim import _modes, _options
 from stepwell.optim._base import Optimizer
 from stepwell.optim._options import Group, StepOptions
 
@@ -200,6 +200,14 @@ class Combined(Optimizer):
                 raise RuntimeError("Combined: a member's hooks would never run; register them here")
             _torch_private.mark_as_stepped(member)
         super()._update()
+
+    def train(self) -> None:
+        """As `AdamWScheduleFree.train`, for such members. The others have no modes."""
+        _modes.switch(self, train=True)
+
+    def eval(self) -> None:
+        """As `AdamWScheduleFree.eval`, for such members."""
+        _modes.switch(self, train=False)
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {

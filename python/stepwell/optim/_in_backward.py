@@ -19,7 +19,7 @@ from torch.utils.hooks import RemovableHandle
 
 from stepwell import _native, _torch_private
 from stepwell._tensors import LINK, is_dtensor
-from stepwell.optim import _backward_guards, _ranks, _warnings
+from stepwell.optim import _backward_guards, _matrices, _ranks, _warnings
 from stepwell.optim._options import Group
 
 if TYPE_CHECKING:
@@ -200,10 +200,10 @@ class BackwardHooks:
         call.ranks = step.ranks
         if step.ranks:
             step.ranks.has_added_up = False
+        call.matrix_worker = _matrices.worker_for(optimizer, call.rules)
+        arguments = step.native, members, groups, call.rules, optimizer.state, optimizer._status
         try:
-            optimizer._stepper.update(
-                step.native, members, groups, call.rules, optimizer.state, optimizer._status, call
-            )
+            call.run(lambda: optimizer._stepper.update(*arguments, call))
         except Exception:
             if step.ranks:
                 step.ranks.report_failure(groups)

@@ -39,6 +39,7 @@ class Options(StepOptions, total=False):
     master_weights: bool
     state_dtype: torch.dtype | str | None
     lazy: bool
+    ema_decay: float | None
 
 
 class HintedOptions(Options, total=False):
@@ -57,6 +58,7 @@ DEFAULTS: Group = {
     "lazy": False,
     "process_group": None,
     "in_backward": False,
+    "ema_decay": None,
 }
 # The others say how this process runs, so the optimizer keeps them, and no checkpoint has them.
 IN_GROUPS = DEFAULTS.keys() - {"process_group", "in_backward"}

@@ -15,12 +15,16 @@ from torch import Tensor
 from stepwell import _native
 from stepwell._native import DType, MomentSpec, StateSpec
 from stepwell._tensors import local, placed_like, readable
+from stepwell.optim._options import native_dtype
 
 State = dict[str, Any]
 
 REMAINDER = "master_remainder"
 _MASTER_KEYS = {DType.int16: REMAINDER, DType.float32: "master_weight"}
 MASTER_KEYS = frozenset(_MASTER_KEYS.values())
+
+# Values of the weight, in 32 bits or more: its moving average, and schedule-free's y in eval mode.
+AVERAGE, TRAINING_POINT = "ema", "y"
 
 # What follows a moment's name in the keys of its values and of its scales.
 _FULL_SIZE = ("", None)
@@ -175,6 +179,17 @@ def _conform_moment(
     return {values_key: encoded.values} | ({scales_key: encoded.scales} if scales_key else {})
 
 
+def conform_weight_copy(key: str, given: object, param: Tensor, own: Mapping[str, Any]) -> Any:
+    """Some values of the weight, in the type of its arithmetic."""
+    values = _local_values(key, given, param)
+    dtype = torch.promote_types(param.dtype, torch.float32)
+    if _is_own(values, own.get(key), dtype):
+        return own[key]
+    copy = _empty_like(param, native_dtype(dtype))
+    local(copy).copy_(values)
+    return copy
+
+
 def _initial_values(moment: MomentSpec, param: Tensor) -> _Moment:
     value = complex(moment.initial, moment.initial) if param.is_complex() else moment.initial
     dtype = torch.promote_types(param.dtype, torch.float32)
@@ -229,6 +244,9 @@ def conform(
 
     for moment, found in zip(spec.moments, moments, strict=True):
         new |= _conform_moment(moment, found, param, own)
+
+    for name in (name for name in (AVERAGE, TRAINING_POINT) if name in rest):
+        new[name] = conform_weight_copy(name, rest.pop(name), param, own)
 
     dtype = leftover_master(rest, param) if spec.master_dtype == DType.none else spec.master_dtype
     if key := _MASTER_KEYS.get(dtype):

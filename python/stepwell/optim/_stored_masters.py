@@ -39,15 +39,25 @@ def _with_leftover_master(param: Tensor, state: _state.State) -> Tensor:
     return result
 
 
-def master_weight(optimizer: Optimizer, p: Tensor) -> Tensor:
-    index = optimizer._books.group_index_of(p, optimizer.param_groups)
-    weight, state = readable("master_weight: the weight", local(p)), optimizer.state.get(p, {})
+def _with_master(p: Tensor, state: _state.State, kind: DType) -> Tensor:
+    weight = readable("master_weight: the weight", local(p))
     if p.dtype not in _WEIGHT_DTYPES.values():
         return _with_leftover_master(p, state)
-    kind = optimizer._state_spec(index, optimizer.param_groups[index], p).master_dtype
     value = torch.empty_like(p, dtype=torch.float32)
     _native.read_master(weight, _state.master_of(state, kind, p), local(value))
     return value
+
+
+def value_of(p: Tensor, state: _state.State) -> Tensor:
+    """A copy of the weight, with the master in `state`, which must be in its group's form."""
+    kinds = (kind for kind, dtype in _WEIGHT_DTYPES.items() if dtype == p.dtype)
+    return _with_master(p, state, next(kinds, DType.none))
+
+
+def master_weight(optimizer: Optimizer, p: Tensor) -> Tensor:
+    index = optimizer._books.group_index_of(p, optimizer.param_groups)
+    kind = optimizer._state_spec(index, optimizer.param_groups[index], p).master_dtype
+    return _with_master(p, optimizer.state.get(p, {}), kind)
 
 
 class LeftoverMasters:

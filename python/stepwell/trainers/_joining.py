@@ -12,7 +12,7 @@ from torch import Tensor
 
 from stepwell import _torch_private
 from stepwell._tensors import LINK
-from stepwell.optim import _options
+from stepwell.optim import _modes, _options
 from stepwell.optim._base import Optimizer
 from stepwell.trainers._mixins import mix_in
 from stepwell.trainers._scaler import ScalerMixin
@@ -75,6 +75,12 @@ def forget_open_step(optimizer: Optimizer) -> None:
     books.trainer_limit = None
     if books.backward_hooks:
         books.backward_hooks.open_step = None
+
+
+def set_mode(optimizers: Sequence[Any], *, train: bool) -> None:
+    """Calls `train()` or `eval()` on those of ours that are schedule-free."""
+    for optimizer in filter(None, map(unwrapped, optimizers)):
+        _modes.switch(optimizer, train)
 
 
 def scaled(loss: Tensor, optimizers: Sequence[Optimizer]) -> Tensor:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -122,11 +123,42 @@ class _PrecisionMixin(Mixin):
         return result
 
 
+class _ModeSwitch(Mixin):
+    """For a callback that switches schedule-free optimizers, which Lightning itself never does."""
+
+    def on_train_batch_start(self, trainer: Any, *_: Any, **__: Any) -> None:
+        _joining.set_mode(trainer.optimizers, train=True)
+
+    def on_train_end(self, trainer: Any, *_: Any) -> None:
+        _joining.set_mode(trainer.optimizers, train=False)
+
+    on_validation_start = on_test_start = on_predict_start = on_exception = on_train_end
+
+
+class _TrainerMixin(Mixin):
+    def save_checkpoint(self, *arguments: Any, **keywords: Any) -> None:
+        """With a schedule-free optimizer's weights for evaluation. The next batch switches back."""
+        _joining.set_mode(self.optimizers, train=False)
+        super().save_checkpoint(*arguments, **keywords)
+
+
+def _add_mode_switch(trainer: Any) -> None:
+    if isinstance(trainer, _TrainerMixin):
+        return
+    packages = (base.__module__.partition(".trainer.")[0] for base in type(trainer).__mro__)
+    package = next(name for name in packages if name in ("lightning.pytorch", "pytorch_lightning"))
+    callback = sys.modules[package].Callback()
+    mix_in(callback, _ModeSwitch)
+    trainer.callbacks.insert(0, callback)
+    mix_in(trainer, _TrainerMixin)
+
+
 def attach(trainer: Any, options: dict[str, Any]) -> None:
     for base in type(trainer.strategy).__mro__:
         if name := _UNSUPPORTED.get(base.__name__):
             _joining.refuse_back_end(name)
     _joining.check_options(options)
+    _add_mode_switch(trainer)
     mix_in(trainer.precision_plugin, _PrecisionMixin)
     trainer.precision_plugin._stepwell_options = options
     trainer.precision_plugin._stepwell_pending = {}

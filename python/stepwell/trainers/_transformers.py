@@ -17,8 +17,15 @@ from stepwell.optim._base import Optimizer
 from stepwell.trainers import _accelerate, _joining
 from stepwell.trainers._mixins import Mixin, mix_in
 
-# The values of TrainingArguments.optim that name a class of torch.optim which we have too.
-_REPLACEABLE = ("adamw_torch", "adamw_torch_fused", "sgd", "adagrad", "rmsprop")
+# The values of TrainingArguments.optim that name a class which we have too.
+_REPLACEABLE = (
+    "adamw_torch",
+    "adamw_torch_fused",
+    "sgd",
+    "adagrad",
+    "rmsprop",
+    "schedule_free_adamw",
+)
 
 
 def _own(options: dict[str, Any]) -> dict[str, Any]:
@@ -34,6 +41,8 @@ def _replacement(
     chosen = options.pop("optimizer", None)
     if isinstance(original, type) and issubclass(original, Optimizer):
         same: Any = original
+    elif getattr(original, "__name__", "") == "AdamWScheduleFree":
+        same = optim.AdamWScheduleFree
     else:
         name = getattr(original, "__name__", "")
         same = getattr(optim, name, None) if original is getattr(torch.optim, name, 0) else None
@@ -46,6 +55,18 @@ def _replacement(
         foreign |= set() if "betas" in accepted else {"eps"}
         arguments = {name: value for name, value in arguments.items() if name not in foreign}
     return chosen or same, arguments | options
+
+
+def _muon_for(model: Any, arguments: Any, options: dict[str, Any]) -> Optimizer:
+    """It picks its own groups, in place of the trainer's two."""
+    settings = {
+        "lr": arguments.learning_rate,
+        "weight_decay": arguments.weight_decay,
+        "betas": (arguments.adam_beta1, arguments.adam_beta2),
+        "eps": arguments.adam_epsilon,
+    }
+    settings |= {name: value for name, value in options.items() if name != "optimizer"}
+    return optim.Muon.for_model(model, **settings)
 
 
 def _check(trainer: Any, options: dict[str, Any]) -> None:
@@ -75,6 +96,8 @@ def _check(trainer: Any, options: dict[str, Any]) -> None:
             "attach: optimizer must be the class of one rule; pass an optimizer that you build "
             "as Trainer(optimizers=(optimizer, None))"
         )
+    if chosen is optim.Muon and trainer.optimizer_cls_and_kwargs is not None:
+        raise TypeError("attach: pass Muon's settings to attach, not in optimizer_cls_and_kwargs")
     if not (isinstance(chosen, type) and issubclass(chosen, Optimizer)):
         raise TypeError(f"attach: optimizer must be a class of stepwell.optim, got {chosen!r}")
 
@@ -82,6 +105,7 @@ def _check(trainer: Any, options: dict[str, Any]) -> None:
 class _TrainerMixin(Mixin):
     _stepwell_options: dict[str, Any]
     _stepwell_has_chosen = False  # Whether the class and arguments of an optimizer came from here.
+    optimizer: Any
     optimizer_cls_and_kwargs: tuple[Any, dict[str, Any]] | None
 
     def get_optimizer_cls_and_kwargs(self, *arguments: Any, **keywords: Any) -> tuple[Any, Any]:
@@ -90,6 +114,9 @@ class _TrainerMixin(Mixin):
         return _replacement(original, settings, self._stepwell_options)
 
     def create_optimizer(self, *arguments: Any, **keywords: Any) -> Any:
+        if self.optimizer is None and self._stepwell_options.get("optimizer") is optim.Muon:
+            self.optimizer = _muon_for(self.model, self.args, self._stepwell_options)
+            self._stepwell_has_chosen = True
         given = self.optimizer_cls_and_kwargs
         if given is not None:
             self.optimizer_cls_and_kwargs = _replacement(*given, self._stepwell_options)
@@ -120,6 +147,18 @@ class _TrainerMixin(Mixin):
         finally:
             if optimizer := _joining.unwrapped(self.optimizer):
                 _joining.forget_open_step(optimizer)
+            _joining.set_mode([self.optimizer], train=False)
+
+    # The trainer switches a schedule-free optimizer for each batch and each evaluation. But the
+    # weights that it saves and loads must be those for evaluation too.
+
+    def save_model(self, *arguments: Any, **keywords: Any) -> None:
+        _joining.set_mode([self.optimizer], train=False)
+        super().save_model(*arguments, **keywords)
+
+    def _load_best_model(self) -> None:
+        _joining.set_mode([self.optimizer], train=False)
+        super()._load_best_model()
 
     def _load_from_checkpoint(self, *arguments: Any, **keywords: Any) -> None:
         """PEFT's loader turns 16-bit adapters into fp32 ones, perhaps as new Parameters.
@@ -138,6 +177,8 @@ class _TrainerMixin(Mixin):
 
 
 def attach(trainer: Any, options: dict[str, Any]) -> None:
+    if options.get("optimizer") == optim.Muon.for_model:
+        options = options | {"optimizer": optim.Muon}
     _check(trainer, options)
     _accelerate.attach(trainer.accelerator, _own(options))
     mix_in(trainer, _TrainerMixin)

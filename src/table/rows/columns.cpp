@@ -88,6 +88,13 @@ bool have_same_columns(const Rule& a, const Rule& b) {
   return same;
 }
 
+void check_row_rule(const base::Call& call, const Rule& rule) {
+  if (const char* name = rule::name_if_it_needs_host(rule)) {
+    call.refuse({"the rule"}, "must be one for rows, got ", name);
+  }
+  base::check_settings(call, rule);
+}
+
 std::string describe(const Rule& rule) {
   std::string text;
   rule::select_for_rows(rule, [&]<class R>(const auto& settings) {

@@ -47,4 +47,7 @@ bool have_same_columns(const Rule& a, const Rule& b);
 /// Such as "Adam with amsgrad". Two rules with the same description keep the same state.
 std::string describe(const Rule& rule);
 
+/// Refuses a rule that tables lack, and settings that are out of range.
+void check_row_rule(const base::Call& call, const Rule& rule);
+
 }  // namespace stepwell::table

@@ -26,7 +26,7 @@ TableOptions checked(const char* operation, std::int64_t dim, const TableOptions
     call.refuse({"dtype"}, "must be float32 or bfloat16, got ", base::name_of(options.dtype));
   }
   base::check_settings(call, options.init);
-  if (options.rule) base::check_settings(call, *options.rule);
+  if (options.rule) check_row_rule(call, *options.rule);
   check_shard(shard);
   if (options.max_rows && *options.max_rows < shard.count) {
     call.refuse({"max_rows"}, "must leave a row for each of ", shard.count, " shards");
@@ -187,7 +187,7 @@ stepwell::Table stepwell::detail::make_shard(std::int64_t dim, const TableOption
 
 void stepwell::detail::set_rule(Table& table, const Rule& rule) {
   table::Store& store = table::Store::of(table);
-  base::check_settings({"Table", nullptr}, rule);
+  table::check_row_rule({"Table", nullptr}, rule);
   const auto lock = store.lock_to_write();
   store.set_rule(rule);
 }

@@ -1,4 +1,4 @@
-"""What a signal does to a long save or load of a table."""
+"""What a signal does to a long job, such as saving a table, and to one that must not be torn."""
 
 import signal
 import threading
@@ -70,3 +70,12 @@ def interruptibly(
                 held.run_handlers()
         finally:
             held.released = True  # An assignment, since a call would run the handlers right here.
+
+
+def uninterrupted(job: Callable[[], _Result]) -> _Result:
+    """Runs `job` to its end, and only then the handlers of the signals that have come meanwhile."""
+    held = _native.HeldSignals([(number, _NEVER) for number, _ in _signals_to_hold(0, True)])
+    try:
+        return job()
+    finally:
+        held.released = True

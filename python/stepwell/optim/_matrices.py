@@ -1,0 +1,91 @@
+"""PyTorch's share of a Muon step: scratch memory, matrix products and exchanges between ranks.
+
+bindings/torch/matrices.h calls it, also between the step's writes.
+"""
+
+from __future__ import annotations
+
+import functools
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from stepwell._native import DType
+from stepwell._process_groups import is_running
+from stepwell.optim._matrix_ranks import MatrixRanks, Replicas
+
+if TYPE_CHECKING:
+    from stepwell.optim._base import Optimizer
+
+_DTYPES = {DType[name]: getattr(torch, name) for name in ("bfloat16", "float32", "float64")}
+
+
+@functools.cache
+def cpu_has_bf16_products() -> bool:
+    """Without them, PyTorch's bf16 products are many times slower than its fp32 ones."""
+    flags = re.search(r"\b(avx512_|amx_)?bf16\b", Path("/proc/cpuinfo").read_text())
+    return bool(flags and torch.backends.mkldnn.is_available())
+
+
+class MatrixWorker:
+    """Serves one native call. Devices are numbered as GPUs are, and -1 is the CPU."""
+
+    def __init__(self, ranks: MatrixRanks | None) -> None:
+        self.ranks = ranks
+        self._scratch: dict[int, Tensor] = {}
+        # Ranks must exchange one type, and their processors may differ.
+        on_cpu = cpu_has_bf16_products() and not (ranks and ranks.may_share)
+        on_gpu = torch.cuda.is_initialized() and torch.cuda.is_bf16_supported(False)
+        self.cpu_dtype = DType.bfloat16 if on_cpu else DType.float32
+        self.gpu_dtype = DType.bfloat16 if on_gpu else DType.float32
+        backends = torch.backends.cuda.matmul, torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+        self.float32_is_exact = all(each.fp32_precision in ("ieee", "none") for each in backends)
+
+    def allocate(self, size: int, device: int) -> int:
+        """Returns the address."""
+        where = "cpu" if device < 0 else f"cuda:{device}"
+        self._scratch[device] = torch.empty(size, dtype=torch.uint8, device=where)
+        return self._scratch[device].data_ptr()
+
+    def view(
+        self, device: int, address: int, dtype: DType, shape: list[int], transposed: bool
+    ) -> Tensor:
+        """A part of the scratch memory: flat, or a batch of matrices."""
+        scratch = self._scratch[device].view(_DTYPES[dtype])
+        offset = (address - scratch.data_ptr()) // scratch.element_size()
+        if len(shape) == 1:
+            return scratch.narrow(0, offset, shape[0])
+        _, rows, columns = shape
+        strides = (1, rows) if transposed else (columns, 1)
+        if shape[0] == 1:  # PyTorch has faster code for one matrix than for a batch of one.
+            return scratch.as_strided((rows, columns), strides, offset)
+        return scratch.as_strided(shape, (rows * columns, *strides), offset)
+
+    @staticmethod
+    def multiply(
+        out: Tensor, left: Tensor, right: Tensor, addend: Tensor | None, alpha: float, beta: float
+    ) -> None:
+        product = torch.addmm if out.dim() == 2 else torch.baddbmm
+        product(out if addend is None else addend, left, right, alpha=alpha, beta=beta, out=out)
+
+
+def worker_for(optimizer: Optimizer, rules: list[str]) -> MatrixWorker | None:
+    """None for a step without Muon. Under DDP, all ranks must call it together."""
+    if "Muon" not in rules:
+        return None
+    if not is_running() or dist.get_world_size() == 1:
+        return MatrixWorker(None)
+    groups, books = optimizer.param_groups, optimizer._books
+    group, replicated = None, set[int]()
+    if optimizer._process_group is None and not optimizer._in_backward:
+        pairs = zip(groups, rules, strict=True)
+        own = [p for each, rule in pairs if rule == "Muon" for p in each["params"]]
+        if books.replicas is None or books.replicas.world is not dist.group.WORLD:
+            books.replicas = Replicas(own)
+        group, replicated = books.replicas.agreed(own)
+    params = [p for each in groups for p in each["params"]]
+    return MatrixWorker(MatrixRanks(params, group, replicated))

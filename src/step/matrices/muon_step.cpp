@@ -1,0 +1,183 @@
+#include "step/matrices/muon_step.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "plan/layout.h"
+#include "step/phases.h"
+
+namespace stepwell::stepping {
+namespace {
+
+double lr_ratio_of(const rules::Muon& settings, const MatrixKind& kind) {
+  using enum rules::Muon::LrRatio;
+  const auto rows = static_cast<double>(kind.rows), columns = static_cast<double>(kind.columns);
+  if (settings.adjust_lr_fn == match_rms_adamw) return 0.2 * std::sqrt(std::max(rows, columns));
+  return std::sqrt(settings.adjust_lr_fn == original ? std::max(1.0, rows / columns)
+                                                     : rows / columns);
+}
+
+/// One of the two elementwise passes over a batch; see rules/muon.h.
+class BatchPass final : public Binder {
+ public:
+  enum class Kind : bool { direction, move };
+
+  BatchPass(Kind kind, const MatrixBatch& batch, const Group& group, std::byte* matrices,
+            double factor, std::uint64_t seed)
+      : kind_(kind),
+        batch_(batch),
+        group_(group),
+        matrices_(matrices),
+        factor_(factor),
+        seed_(seed) {}
+
+  void bind(Resources& resources) const override {
+    resources.plan.seed = seed_;
+    resources.plan.advances_step_counts = false;
+    resources.plan.schedules.push_back({.settings = group_.rule,
+                                        .grad_factor = factor_,
+                                        .average_gain = 1 - group_.ema_decay.value_or(1)});
+    resources.jobs.begin({"the weight", "the gradient", "the master"});
+    for (const BatchMember& member : batch_.members) add_job(resources.jobs, member);
+  }
+
+ private:
+  void add_job(plan::JobBuilder& jobs, const BatchMember& member) const {
+    Parameter tensors = *member.parameter;
+    const DType dtype = tensors.weight.dtype();
+    const TensorView scratch(matrices_ + member.offset * base::bytes_of(batch_.kind.dtype),
+                             batch_.kind.dtype, tensors.weight.shape(), member.strides,
+                             batch_.kind.device);
+    plan::Recipe recipe{.mixes_types = true, .state = state_spec(group_, dtype)};
+    if (!recipe.state.counts_steps) tensors.step = {};
+    if (kind_ == Kind::direction) {
+      tensors.weight = scratch;
+      tensors.master = {};
+      recipe.rule = rule::All::kId<rule::MuonDirection>;
+      recipe.weight_format = plan::plain_format(batch_.kind.dtype);
+      recipe.state.master_dtype = recipe.state.average_dtype = DType::none;
+    } else {
+      tensors.grad = scratch;
+      recipe.rule = rule::All::kId<rule::MuonMove>;
+      recipe.weight_format = plan::trained_format(dtype, group_.master_weights);
+      recipe.state.moment_count = 0;
+    }
+    jobs.add(member.id, tensors, recipe);
+  }
+
+  Kind kind_;
+  const MatrixBatch& batch_;
+  const Group& group_;
+  std::byte* matrices_;
+  double factor_;
+  std::uint64_t seed_;
+};
+
+}  // namespace
+
+MuonStep::MuonStep(const base::Call& call, std::span<const Parameter> parameters,
+                   std::span<const Group> groups, const StepOptions& options,
+                   const Context& context, detail::MatrixPeers* peers)
+    : call_(call),
+      groups_(groups),
+      options_(options),
+      context_(context),
+      peers_(peers),
+      batches_(make_batches(call, parameters, groups, options.products, peers)) {}
+
+MuonStep::Memory& MuonStep::memory_on(Device device) {
+  for (Memory& memory : memories_) {
+    if (base::same_device(memory.device, device)) return memory;
+  }
+  memories_.emplace_back().device = device;
+  return memories_.back();
+}
+
+cuda::Queue MuonStep::queue_on(Device device) const {
+  return device.type == DeviceType::cuda ? queue_of(call_, context_, device.index) : cuda::Queue{};
+}
+
+void MuonStep::allocate(Memory& memory) const {
+  const auto bytes = static_cast<std::size_t>(memory.bytes);
+  if (options_.products.allocate) {
+    memory.data = static_cast<std::byte*>(options_.products.allocate(bytes, memory.device));
+    if (!memory.data) throw std::bad_alloc();
+  } else if (memory.device.type == DeviceType::cuda) {
+    memory.data = memory.own_on_gpu.emplace(queue_on(memory.device), bytes).data();
+  } else {
+    memory.data = memory.own_on_host.emplace(bytes).data();
+  }
+}
+
+void MuonStep::reserve(Workspace& workspace) {
+  context_.workspace = &workspace;
+  Resources::of(context_).begin(call_, context_);  // Throws what a GPU found in an earlier batch.
+  for (const MatrixBatch& batch : batches_) {
+    Memory& memory = memory_on(batch.kind.device);
+    memory.bytes = std::max(memory.bytes, batch.scratch_bytes());
+  }
+  for (Memory& memory : memories_) allocate(memory);
+  const MatrixKind* tried = nullptr;
+  for (const MatrixBatch& batch : batches_) {
+    const MatrixKind& kind = batch.kind;
+    if (tried && tried->dtype == kind.dtype && base::same_device(tried->device, kind.device))
+      continue;
+    try_products(batch);
+    tried = &kind;
+  }
+}
+
+/// On whatever the scratch memory holds. Only a failure matters.
+void MuonStep::try_products(const MatrixBatch& batch) {
+  constexpr std::array<std::int64_t, 3> kShape{1, 1, 1};
+  const auto at = [&](std::int64_t offset) {
+    return TensorView(memory_on(batch.kind.device).data + offset, batch.kind.dtype, kShape, {},
+                      batch.kind.device);
+  };
+  options_.products.multiply({.out = at(batch.work_offset()), .left = at(0), .right = at(0)});
+}
+
+void MuonStep::apply(double grad_factor) {
+  for (const MatrixBatch& batch : batches_) apply(batch, grad_factor);
+}
+
+/// A team's processes exchange matrices by adding them up, with zeros where another has the values.
+void MuonStep::apply(const MatrixBatch& batch, double grad_factor) {
+  const Group& group = groups_[batch.group];
+  const auto& settings = std::get<rules::Muon>(group.rule);
+  const MatrixKind& kind = batch.kind;
+  const detail::MatrixPeers::Team& team = batch.team;
+  std::byte* const matrices = memory_on(kind.device).data;
+  const auto range = [&](std::int64_t first, std::int64_t end) {
+    return TensorView(matrices + first * kind.bytes(), kind.dtype,
+                      (end - first) * kind.rows * kind.columns, kind.device);
+  };
+  const auto pass = [&](BatchPass::Kind which, double factor) {
+    run_step(call_, BatchPass(which, batch, group, matrices, factor, options_.seed), context_, {},
+             false);
+  };
+
+  const TensorView all = range(0, batch.count);
+  if (team.holds_parts) peers_->set_to_zero(all);
+  pass(BatchPass::Kind::direction, settings.maximize ? -grad_factor : grad_factor);
+  if (team.holds_parts && team.repeats_a_part) peers_->set_to_zero(all);
+  if (team.holds_parts) peers_->add_up(team, all);
+
+  const std::int64_t first = batch.count * team.rank / team.size;
+  const std::int64_t end = batch.count * (team.rank + 1) / team.size;
+  NewtonSchulz iteration(settings, kind, options_.products, queue_on(kind.device),
+                         context_.threads);
+  for (std::int64_t at = first; at < end; at += batch.at_once) {
+    iteration.run(matrices + at * kind.bytes(), std::min(batch.at_once, end - at),
+                  matrices + batch.work_offset());
+  }
+
+  if (team.size > 1) {
+    peers_->set_to_zero(range(0, first));
+    peers_->set_to_zero(range(end, batch.count));
+    peers_->add_up(team, all);
+  }
+  pass(BatchPass::Kind::move, lr_ratio_of(settings, kind));
+}
+
+}  // namespace stepwell::stepping

@@ -1,0 +1,177 @@
+"""`ema_decay`, against the average of the master weights, taken in fp64."""
+
+import copy
+import math
+
+import pytest
+import torch
+from torch.distributed.checkpoint import load, save
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.fsdp import fully_shard
+from torch.nn import Linear, Parameter, Sequential
+
+import stepwell
+from helpers import (
+    RULES,
+    assert_same,
+    copies,
+    give_gradients,
+    parameters,
+    snapshot,
+    through_a_file,
+    train,
+)
+from ranks import on_ranks
+from stepwell import optim
+
+MODES = [
+    (torch.float32, {}),
+    (torch.float64, {}),
+    (torch.bfloat16, {}),
+    (torch.float16, {}),
+    (torch.bfloat16, {"master_weights": False, "state_dtype": "int8"}),
+]
+
+
+@pytest.mark.parametrize(("dtype", "options"), MODES)
+@pytest.mark.parametrize(
+    ("name", "settings"), [*RULES, ("Lion", {}), ("Muon", {}), ("AdamWScheduleFree", {})]
+)
+def test_it_averages_the_master_and_changes_nothing_else(name, settings, dtype, options):
+    params = parameters((3, 1), (40, 70), (9, 8), dtype=dtype)
+    params[2] = Parameter(params[2].detach().T)
+    twins = copies(params)
+    optimizer = getattr(optim, name)(params, ema_decay=0.75, **settings, **options)
+    plain = getattr(optim, name)(twins, **settings, **options)
+    if name == "AdamWScheduleFree":
+        optimizer.train(), plain.train()
+    expected = [p.detach().double().clone() for p in params]
+    for step in range(4):
+        train(optimizer, 1, first=step)
+        train(plain, 1, first=step)
+        for average, p in zip(expected, twins, strict=True):
+            average.lerp_(plain.master_weight(p).double(), 0.25)
+    found = snapshot(optimizer)
+    averages = [state.pop("ema").double() for state in found]
+    torch.testing.assert_close(averages, expected, rtol=0, atol=1e-6)
+    assert_same(found, snapshot(plain))
+
+
+def test_it_is_still_in_a_skipped_step_and_resumes_exactly():
+    params = parameters((100,), dtype=torch.bfloat16)
+    optimizer = optim.AdamW(params, ema_decay=0.9, skip_nonfinite=True)
+    train(optimizer, 2)
+    before = snapshot(optimizer)
+    give_gradients(params, scale=math.inf)
+    optimizer.step()
+    assert_same(snapshot(optimizer), before)
+    resumed = optim.AdamW(copies(params))
+    resumed.load_state_dict(through_a_file(optimizer.state_dict()))
+    train(optimizer, 2)
+    train(resumed, 2)
+    assert_same(snapshot(resumed), snapshot(optimizer))
+
+
+def test_it_starts_from_all_the_bits_of_the_weight_whenever_it_is_turned_on():
+    model = Linear(8, 8)
+    weights = copy.deepcopy(model.state_dict())
+    optimizer = optim.AdamW(model.bfloat16().parameters(), ema_decay=1.0)
+    optimizer.load_master_state_dict(model, weights)
+    assert_same(optimizer.ema_state_dict(model), weights)
+    train(optimizer, 2)
+    assert_same(optimizer.ema_state_dict(model), weights)
+
+    plain = optim.AdamW(model.parameters())
+    train(plain, 2)
+    optimizer.load_state_dict(plain.state_dict())
+    weights = optimizer.master_state_dict(model)
+    train(optimizer, 2)
+    assert_same(optimizer.ema_state_dict(model), weights)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_averaged_swaps_the_average_in_and_the_weights_back(dtype):
+    model = Linear(8, 8, dtype=dtype)
+    groups = [{"params": [model.weight], "ema_decay": 0.9}, {"params": [model.bias]}]
+    optimizer = optim.AdamW(groups, lr=0.1)
+    train(optimizer, 3)
+    before, average = snapshot(optimizer), optimizer.ema_state_dict(model)
+    assert_same(average["bias"], optimizer.master_weight(model.bias))
+    assert not torch.equal(average["weight"].to(dtype), model.weight)
+    for refused in (optimizer.step, lambda: optimizer.master_state_dict(model)):
+        with pytest.raises(RuntimeError, match="within averaged"), optimizer.averaged():  # noqa: PT012
+            with optimizer.averaged():
+                assert_same(model.weight.data, average["weight"].to(dtype))
+            refused()
+        assert_same(snapshot(optimizer), before)
+    optimizer.step()
+
+
+def test_autocast_sees_the_swap():
+    model, x = Linear(4, 4), torch.ones(1, 4)
+    optimizer = optim.SGD(model.parameters(), lr=1, ema_decay=0.9)
+    train(optimizer, 1)
+    with torch.autocast("cpu"):
+        live = model(x)
+        with optimizer.averaged():
+            assert not torch.equal(model(x), live)
+        assert_same(model(x), live)
+
+
+def test_what_has_no_average_is_refused():
+    table = stepwell.nn.Embedding(2)
+    table(torch.tensor([1])).sum().backward()
+    with pytest.raises(ValueError, match="keeps no average"):
+        optim.AdamW(table.parameters(), ema_decay=0.9).step()
+    for options in ({"ema_decay": 1.5}, {"ema_decay": 0.9, "lazy": True}):
+        with pytest.raises(ValueError, match="ema_decay"):
+            optim.AdamW(parameters((1,)), **options)
+    with pytest.raises(RuntimeError, match="give it ema_decay"):
+        optim.AdamW(parameters((1,))).ema_state_dict(Linear(1, 1))
+
+
+def new_job(kind, sharded):
+    torch.manual_seed(0)
+    model = Sequential(Linear(4, 5), Linear(5, 3))
+    model = fully_shard(model) if sharded else model
+    return model, kind(model.parameters(), lr=0.1, ema_decay=0.5)
+
+
+def go_on(model, optimizer):
+    """Two steps, with outputs from each kind of weights that the optimizer can show."""
+    x, outputs = torch.ones(2, 4), []
+    for _ in range(2):
+        getattr(optimizer, "train", int)()
+        optimizer.zero_grad()
+        model(x).square().sum().backward()
+        optimizer.step()
+        with torch.no_grad():
+            outputs.append(model(x))
+            with optimizer.averaged():
+                outputs.append(model(x))
+            getattr(optimizer, "eval", int)()
+            outputs.append(model(x))
+    return outputs
+
+
+def sharded_job(rank, world, folder):
+    for kind in (optim.AdamW, optim.AdamWScheduleFree):
+        alone, sharded, resumed = (new_job(kind, each) for each in (False, True, False))
+        torch.testing.assert_close(go_on(*sharded), go_on(*alone))
+        path = folder / kind.__name__
+        save(dict(zip("mo", get_state_dict(*sharded), strict=True)), checkpoint_id=path)
+        getattr(resumed[1], "train", int)()
+        state = dict(zip("mo", get_state_dict(*resumed), strict=True))
+        load(state, checkpoint_id=path)
+        set_state_dict(*resumed, model_state_dict=state["m"], optim_state_dict=state["o"])
+        expected = go_on(*alone)
+        torch.testing.assert_close(go_on(*resumed), expected)
+
+        stepwell.checkpoint.save(folder / f"own-{kind.__name__}", *sharded)
+        again = new_job(kind, True)
+        stepwell.checkpoint.load(folder / f"own-{kind.__name__}", *again)
+        assert_same(go_on(*again), go_on(*sharded))
+
+
+def test_the_average_and_schedule_frees_points_are_sharded_and_saved(tmp_path):
+    on_ranks(2, sharded_job, tmp_path)
