@@ -15,7 +15,7 @@ PACKAGED_FILES = CMakeLists.txt pyproject.toml $(shell find benchmarks bindings 
   -type f -not -name '*.py[ci]')
 
 .PHONY: demo test test-cpp test-python test-install sanitize threads fuzz lint format bench chart
-.PHONY: portable test-clang test-aarch64 test-no-avx run-clang run-aarch64
+.PHONY: checkpoint-matrix portable test-clang test-aarch64 test-no-avx run-clang run-aarch64
 .PHONY: gpu-check tools library install install-wheel wheel googletest xxhash clang cross-tools
 
 demo: install
@@ -72,6 +72,9 @@ test-install: library
 
 test-python: $(PACKAGE) wheel test-cpp $(VENV)/.group-test
 	OMP_WAIT_POLICY=passive $(VENV)/bin/python -m pytest -n 2 --dist loadfile
+
+checkpoint-matrix: $(PACKAGE) $(VENV)/.group-test
+	OMP_NUM_THREADS=1 $(VENV)/bin/python tests/python/checkpoint_matrix.py
 
 lint: $(PACKAGE) test-cpp test-install $(VENV)/.group-lint
 	clang-format --dry-run --Werror $(CXX_FILES)

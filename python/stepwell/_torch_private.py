@@ -5,12 +5,15 @@ The extension has its own in bindings/torch/private.h.
 
 import copy
 import gc
+import importlib
 import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from stepwell._wrapping import run_around
 
 # Kinds of tensor.
 
@@ -25,6 +28,16 @@ def offset_of_local_part(dtensor: Any) -> tuple[int, ...]:
     """Where this rank's elements start within the whole, as torch.distributed.checkpoint has it."""
     (chunk,) = dtensor.__create_chunk_list__()
     return tuple(chunk.offsets)
+
+
+def is_sharded_tensor(value: object) -> bool:
+    """Whether it is a ShardedTensor, which FSDP1's state dicts have where FSDP2's have DTensors."""
+    module = sys.modules.get("torch.distributed._shard.sharded_tensor")
+    return module is not None and isinstance(value, module.ShardedTensor)
+
+
+def group_of_sharded_tensor(sharded: Any) -> Any:
+    return sharded._process_group
 
 
 def is_wrapper(tensor: Tensor) -> bool:
@@ -212,6 +225,39 @@ def is_flattened_by_fsdp(param: Tensor) -> bool:
     """Whether FullyShardedDataParallel (FSDP1) has made this parameter, or a view of one."""
     attributes = vars(param)
     return "_is_flat_param" in attributes or "_fsdp_flattened" in attributes
+
+
+def is_flat_parameter(param: Tensor) -> bool:
+    """Whether it holds all the parameters of an FSDP1 unit, as without `use_orig_params`."""
+    return "_is_flat_param" in vars(param)
+
+
+def _wrap_if_present(owner: Any, **wrappers: Callable[..., Any]) -> None:
+    """A release that renames one of these must not keep every optimizer from being built."""
+    for name, wrapper in wrappers.items():
+        if hasattr(owner, name):
+            run_around(owner, name, wrapper)
+
+
+def wrap_get_and_set_state_dict(make_state: Callable[..., Any], load: Callable[..., Any]) -> None:
+    """Wraps two parts of torch.distributed.checkpoint.state_dict. Each gets the original first.
+
+    `make_state(original, optimizer)` gives a new optimizer its state, for `get_state_dict` too.
+    `load(original, model, optimizers, state_dict, info)` is the optimizers' half of
+    `set_state_dict`. `info` is its StateDictOptions, with two more fields: `fsdp_modules`, and
+    `fqn_param_mapping`, which maps each parameter to the set of its names and each name back.
+    """
+    module = importlib.import_module("torch.distributed.checkpoint.state_dict")
+    _wrap_if_present(module, _init_optim_state=make_state, _load_optim_state_dict=load)
+
+
+def wrap_fsdp_optimizer_state(gather: Callable[..., Any], scatter: Callable[..., Any]) -> None:
+    """Wraps the two functions behind all of FSDP1's ways to save and to load optimizer state.
+
+    Each wrapper gets the original, and then keywords, among them `optim` and `optim_state_dict`.
+    """
+    fsdp = importlib.import_module("torch.distributed.fsdp").FullyShardedDataParallel
+    _wrap_if_present(fsdp, _optim_state_dict_impl=gather, _optim_state_dict_to_load_impl=scatter)
 
 
 def fsdp_groups(params: Iterable[Tensor]) -> dict[int, Any]:

@@ -47,7 +47,7 @@ def _main(rank, world, folder, function, arguments):
     os._exit(0)
 
 
-def on_ranks(world, function, *arguments, check=True):
+def on_ranks(world, function, *arguments, check=True, seconds=3 * TIMEOUT):
     """Each rank's result of function(rank, world, *arguments): an error, or None if it died."""
     with tempfile.TemporaryDirectory() as folder:
         processes = [
@@ -57,7 +57,7 @@ def on_ranks(world, function, *arguments, check=True):
         for process in processes:
             process.start()
         for process in processes:
-            process.join(3 * TIMEOUT)
+            process.join(seconds)
             process.kill()
         files = [Path(folder, str(rank)) for rank in range(world)]
         results = [pickle.loads(file.read_bytes()) if file.exists() else None for file in files]

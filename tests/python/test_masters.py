@@ -50,6 +50,7 @@ def test_from_fp32_through_16_bits_and_back_loses_nothing(dtype):
             narrow, optimizer = narrow_twin(dtype)
             narrow.load_state_dict(saved[0])
             optimizer.load_state_dict(saved[1])
+            assert len(optimizer.state[narrow[2].bias]) == 1
     published = optimizer.master_state_dict(narrow)
     assert_same(published, wide.state_dict())
     assert published["0.weight"] is published["1.weight"]

@@ -222,7 +222,7 @@ def test_geo_workers_follow_the_formulas(serve):
 def test_the_docs_code_runs(ray):
     names = {"ray": ray, "stepwell": stepwell, "keys": [1], "grads": np.ones((1, 32))}
     names["embedding"] = nn.Embedding(32)
-    served, geo = (code.replace("shards=4", "shards=1") for code in fragments("distributed.md")[1:])
+    served, geo = (code.replace("shards=4", "shards=1") for code in fragments("distributed.md")[2:])
     exec(served, names)
     ray.get(names["work"].remote(names["server"]))
     assert len(names["server"]) == 1

@@ -4,13 +4,13 @@ import dataclasses
 import zlib
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.nn import Module
 from torch.nn.parameter import is_lazy
 
 from stepwell import _native, _torch_private
+from stepwell._model_names import plain_name
 from stepwell._rows import Rows
 from stepwell._tensors import local
 from stepwell.checkpoint._manifest import name_of_table
@@ -18,19 +18,6 @@ from stepwell.distributed._sharded import ShardedTable
 from stepwell.nn._module import TableModule
 from stepwell.nn._state_dicts import rows_left_out
 from stepwell.table import Table
-
-_REPLICATING = (torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel)
-
-
-def _plain_name(model: Module, name: str) -> str:
-    """Without the levels that DDP, `torch.compile` and activation checkpointing add."""
-    kept, owner = [], model
-    for part in name.split(".") if name else ():
-        replicates = part == "module" and isinstance(owner, _REPLICATING)
-        if not replicates and part not in _torch_private.WRAPPED_MODULE_NAMES:
-            kept.append(part)
-        owner = getattr(owner, part, None)  # type: ignore[assignment]
-    return ".".join(kept)
 
 
 @dataclasses.dataclass
@@ -78,10 +65,10 @@ class LiveModel:
         self._model = model
         with rows_left_out.turned_on():  # First, as it makes FSDP2 put its sharded parameters back.
             self._state_dict = model.state_dict(keep_vars=True)
-        self._keys = {_plain_name(model, key): key for key in self._state_dict}
+        self._keys = {plain_name(model, key): key for key in self._state_dict}
         self.values = {name: self._state_dict[key] for name, key in self._keys.items()}
         self.parameter_names: dict[Tensor, str] = {
-            parameter: _plain_name(model, name) for name, parameter in model.named_parameters()
+            parameter: plain_name(model, name) for name, parameter in model.named_parameters()
         }
         self.modules: list[TableModule] = []
         self.tables: list[LiveTable] = []
@@ -105,7 +92,7 @@ class LiveModel:
                 continue
             self.modules.append(module)
             for own_name, rows in module._named_tables().items():
-                name = [_plain_name(self._model, path), own_name]
+                name = [plain_name(self._model, path), own_name]
                 if isinstance(rows, Table | ShardedTable):
                     table = by_identity.setdefault(id(rows), LiveTable(rows))
                     table.names = sorted([*table.names, name])

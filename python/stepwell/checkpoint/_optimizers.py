@@ -3,13 +3,11 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from stepwell import optim
 from stepwell._tensors import is_dtensor
-from stepwell.checkpoint import _tensor_files
 from stepwell.checkpoint._manifest import Encoded, SavedGroup, SavedOptimizer
 from stepwell.checkpoint._values import Encoder, MalformedError
 from stepwell.optim import _checkpoint, _state
@@ -115,24 +113,14 @@ class LiveOptimizer:
 
     def _decode_state(self, index: int, name: str, saved: SavedOptimizer, decode: Decode) -> Any:
         param, encoded = self._params[index][name], saved.state[name]
-        if not (self._ours and is_dtensor(param) and _has_scales(encoded)):
-            state = decode(encoded, param)
-            if not self._ours and isinstance(state, dict) and _state.MASTER_KEYS & state.keys():
-                raise ValueError(
-                    f"checkpoint.load: {name!r} was saved with a master weight, which needs "
-                    f"stepwell.optim.{self._rules[index]}"
-                )
-            return state
-        # 8-bit moments that were not sharded. Their blocks span the shards, so they widen first.
-        stand_in = torch.empty(param.shape, dtype=param.dtype, device="cpu")
-        group = self.optimizer.param_groups[index]
-        whole = _checkpoint.widened(
-            decode(encoded, None), stand_in, index, group, self._ours._state_spec
-        )
-        return {
-            key: _tensor_files.spread_like(value, param) if value.shape == param.shape else value
-            for key, value in whole.items()
-        }
+        # The blocks of 8-bit moments span a DTensor's shards, so those are read whole.
+        state = decode(encoded, None if is_dtensor(param) and _has_scales(encoded) else param)
+        if not self._ours and isinstance(state, dict) and _state.MASTER_KEYS & state.keys():
+            raise ValueError(
+                f"checkpoint.load: {name!r} was saved with a master weight, which needs "
+                f"stepwell.optim.{self._rules[index]}"
+            )
+        return state
 
 
 def _has_scales(encoded: Encoded) -> bool:

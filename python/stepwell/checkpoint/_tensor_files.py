@@ -145,15 +145,6 @@ def _empty(shape: list[int], dtype: torch.dtype, like: Tensor | None) -> Tensor:
     return torch.empty_like(like, dtype=dtype, device=None if is_dtensor(like) else "cpu")
 
 
-def spread_like(whole: Tensor, like: Tensor) -> Tensor:
-    """A DTensor with this rank's elements of `whole`. It sends no message."""
-    result = _empty(list(whole.shape), whole.dtype, like)
-    if local(result).numel():
-        index = tuple(slice(at, at + size) for at, size in zip(*_box_of(result), strict=True))
-        local(result).copy_(whole[index])
-    return result
-
-
 def read(
     reader: _folder.Reader, saved: SavedTensor, like: Tensor | None, advance: Callable[[int], None]
 ) -> Tensor:

@@ -21,11 +21,10 @@ from __future__ import annotations
 import collections
 import functools
 import importlib
-import inspect
 import re
 import sys
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
@@ -37,6 +36,7 @@ from stepwell._rows import Rows
 from stepwell._signals import interruptibly
 from stepwell._switch import Switch
 from stepwell._table_arguments import row_type
+from stepwell._wrapping import run_before
 from stepwell.nn._handle import has_several_ranks
 from stepwell.table import Table
 
@@ -190,27 +190,13 @@ def _take_rows_once_read(planner: Any, read_item: Any) -> None:
             module.set_extra_state(entry)
 
 
-def _run_before(owner: type, name: str, step: Callable[..., None]) -> None:
-    """Has `step` called before each call of a method, with as many of its arguments as it needs."""
-    method = getattr(owner, name)
-    signature = inspect.signature(method)
-    needed = sum(p.default is p.empty for p in inspect.signature(step).parameters.values())
-
-    @functools.wraps(method)
-    def extended(*arguments: Any, **keywords: Any) -> Any:
-        step(*signature.bind(*arguments, **keywords).args[:needed])
-        return method(*arguments, **keywords)
-
-    setattr(owner, name, extended)
-
-
 @functools.cache
 def _extend_library() -> None:
     library = importlib.import_module("torch.distributed.checkpoint")
-    _run_before(library.DefaultSavePlanner, "create_local_plan", _add_own_shards)
-    _run_before(library.DefaultSavePlanner, "create_global_plan", _refuse_rows_that_would_be_lost)
-    _run_before(library.DefaultLoadPlanner, "create_local_plan", _make_room_for_rows)
-    _run_before(library.DefaultLoadPlanner, "commit_tensor", _take_rows_once_read)
+    run_before(library.DefaultSavePlanner, "create_local_plan", _add_own_shards)
+    run_before(library.DefaultSavePlanner, "create_global_plan", _refuse_rows_that_would_be_lost)
+    run_before(library.DefaultLoadPlanner, "create_local_plan", _make_room_for_rows)
+    run_before(library.DefaultLoadPlanner, "commit_tensor", _take_rows_once_read)
     for name in ("BlockingAsyncStager", "DefaultStager"):
         if stager := getattr(library.staging, name, None):  # Older releases have only the first.
-            _run_before(stager, "stage", _refuse_staging)
+            run_before(stager, "stage", _refuse_staging)

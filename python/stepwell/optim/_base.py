@@ -28,7 +28,6 @@ from stepwell.optim import (
     _stored_masters,
     _swaps,
     _warnings,
-    _zero,
 )
 from stepwell.optim._bookkeeping import Bookkeeping
 from stepwell.optim._call import Call
@@ -123,7 +122,7 @@ class Optimizer(torch.optim.Optimizer):
         self._status: Status = getattr(self, "_status", Status()).restarted(self.param_groups)
         self._books.skips_warned_of = self._status.skipped_streak
         self._leftover_masters = _stored_masters.LeftoverMasters()
-        _pytorch_tools.watch(self)
+        _pytorch_tools.watch()
         self._set_hooks()
 
     # What subclasses define.
@@ -221,7 +220,6 @@ class Optimizer(torch.optim.Optimizer):
                 if call.ranks:
                     call.ranks.report_failure(groups)
                 raise
-            books.groups_as_built = None
             books.was_captured |= _graphs.is_capturing()
             if call.pending_writes:
                 self._leftover_masters.state_has_changed()
@@ -264,7 +262,6 @@ class Optimizer(torch.optim.Optimizer):
         self._refuse_if_member("scale()")
         groups, books = self.param_groups, self._books
         with books.lock:
-            _zero.restore_options(self)
             books.has_scaled, books.loss_scale_is_unclaimed = True, False
             if groups[0]["loss_scale"] is None:
                 return loss

@@ -49,9 +49,6 @@ class Bookkeeping:
 
     # While load_state_dict() runs: the parameters' new state.
     loaded_state: dict[Tensor, Any] = dataclasses.field(default_factory=dict)
-    # Until the first step of a distributed job: the groups as they were built. See _zero.py.
-    groups_as_built: list[Group] | None = None
-    has_restored_options: bool = False
     fsdp_groups: FsdpGroups = dataclasses.field(default_factory=dict)
     # By id(): each parameter's group, and its position there.
     _places: dict[int, tuple[int, int]] = dataclasses.field(default_factory=dict)

@@ -188,8 +188,8 @@ class Call:
                     updates.append(update)
         except ValueError as error:
             raise ValueError(f"step: the table of {self.name(id_)} {error}") from None
-        if not self._state.get(handle):  # Distributed checkpoints want state for every parameter.
-            self._install_later(handle, {"table": torch.ones((), device="cpu")})
+        if not self._state.get(handle):
+            self._install_later(handle, _state.of_handle())
         if updates:
             self._table_ids |= link.teams.table_ids
             self._kept_alive.append(updates)

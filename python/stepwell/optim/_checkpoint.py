@@ -3,29 +3,40 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import threading
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from stepwell._native import DType, StateSpec
 from stepwell._switch import Switch
 from stepwell._tensors import is_dtensor
 from stepwell.optim import _options, _state
 from stepwell.optim._options import Group
-from stepwell.optim._state import State
+from stepwell.optim._status import CARRIED
 
 if TYPE_CHECKING:
     from stepwell.optim._base import Optimizer
 
 StateDict = dict[str, Any]
-_SpecOf = Callable[[int, Group, Tensor], StateSpec]
 
 # These say how this process runs and stores the step, so a checkpoint does not change them.
 _LOCAL = ("foreach", "fused", "capturable", "differentiable", "master_weights", "state_dtype")
+
+# The keys of our groups that another library's, or those of an earlier release, may lack.
+OPTIONAL_SETTINGS = frozenset(
+    {*_options.IN_GROUPS, *CARRIED, *_LOCAL, "maximize", "rowwise", "stacked"}
+)
+
+
+def unwrapped(optimizer: Any) -> Optimizer | None:
+    """Our optimizer, also from within a trainer's wrapper. None for anything else."""
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        return None
+    if (inner := getattr(optimizer, "optimizer", optimizer)) is not optimizer:
+        return unwrapped(inner)
+    return optimizer if hasattr(optimizer, "_stepper") else None  # type: ignore[return-value]
 
 
 def merge_group(live: Group, saved: Group, turned_off: Collection[str]) -> Group:
@@ -54,7 +65,7 @@ def _check_is_own_group(owner: Optimizer, saved: Group) -> None:
         )
 
 
-def merged_groups(
+def _merged_groups(
     optimizer: Optimizer, live: list[Group], saved_groups: list[Group]
 ) -> list[Group]:
     """The groups that a load gives. It checks them."""
@@ -76,7 +87,7 @@ def _convert(optimizer: Optimizer, checkpoint: StateDict) -> StateDict:
     live, saved = optimizer.param_groups, checkpoint["param_groups"]
     if [len(group["params"]) for group in live] != [len(group["params"]) for group in saved]:
         return checkpoint  # PyTorch's loader refuses it.
-    groups, rest = merged_groups(optimizer, live, saved), dict(checkpoint["state"])
+    groups, rest = _merged_groups(optimizer, live, saved), dict(checkpoint["state"])
     call = optimizer._call("load_state_dict", groups)
     members = [
         (index, key, param)
@@ -108,7 +119,7 @@ def load(optimizer: Optimizer, state_dict: StateDict) -> None:
 def save(optimizer: Optimizer) -> StateDict:
     state_dict = torch.optim.Optimizer.state_dict(optimizer)
     optimizer._put_numbers_into(state_dict)
-    make_portable(state_dict, optimizer.param_groups, optimizer._state_spec)
+    make_portable(optimizer, state_dict)
     stepping = optimizer._books.stepping_thread
     if stepping is not threading.current_thread() and stepping.is_alive():
         state_dict = copied(state_dict)
@@ -128,37 +139,19 @@ class Widened:
 widening_later = Switch("widening_later")
 
 
-def widened(state: State, param: Tensor, index: int, group: Group, spec_of: _SpecOf) -> State:
-    """The state with bf16 in place of 8-bit moments. It loses nothing."""
-    spec = spec_of(index, group | {"state_dtype": torch.bfloat16}, param)
-    return _state.conform(state, param, spec, own=state)
-
-
-def _widened_later(state: State, widen: Callable[[], State]) -> State:
-    result = dict(state)
-    for key, (values, scales) in _state.widened_keys(state).items():
-        result[key] = Widened(result.pop(values), lambda key=key: widen()[key])  # type: ignore[misc]
-        del result[scales]
-    return result
-
-
-def make_portable(state_dict: StateDict, groups: Sequence[Group], spec_of: _SpecOf) -> None:
-    """Widens, without loss, the state of DTensors that could not move between ranks as it is.
-
-    The blocks of 8-bit moments follow a rank's shard, and neither gloo nor NCCL takes int16.
-    """
-    pairs = zip(state_dict.get("param_groups", ()), groups, strict=False)
+def make_portable(optimizer: Optimizer, state_dict: StateDict) -> None:
+    """Widens, without loss, the state of DTensors that could not move between ranks as it is."""
+    pairs = zip(state_dict.get("param_groups", ()), optimizer.param_groups, strict=False)
     for index, (saved, group) in enumerate(pairs):
         if isinstance(saved.get("state_dtype"), torch.dtype):  # PyTorch's gathering refuses one.
             saved["state_dtype"] = str(saved["state_dtype"])
         for key, param in zip(saved["params"], group["params"], strict=False):
             if not (is_dtensor(param) and (state := state_dict["state"].get(key))):
                 continue
-            if _options.STATE_DTYPES.get(group["state_dtype"]) == DType.int8:
-                widen = functools.partial(widened, state, param, index, group, spec_of)
-                state = _widened_later(state, widen) if widening_later.is_on() else widen()
+            spec = optimizer._state_spec(index, group, param)
+            state = _state.widened(state, spec, Widened if widening_later.is_on() else None)
             if _state.REMAINDER in state and not widening_later.is_on():
-                state = state | {_state.REMAINDER: state[_state.REMAINDER].int()}
+                state[_state.REMAINDER] = state[_state.REMAINDER].int()  # gloo and NCCL lack int16.
             state_dict["state"][key] = state
 
 

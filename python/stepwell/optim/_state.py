@@ -5,8 +5,9 @@ has a key of its own, so a tool that casts state to the parameter's dtype cannot
 another.
 """
 
+import functools
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -14,10 +15,11 @@ from torch import Tensor
 
 from stepwell import _native
 from stepwell._native import DType, MomentSpec, StateSpec
-from stepwell._tensors import local, placed_like, readable
+from stepwell._tensors import is_dtensor, local, placed_like, readable
 from stepwell.optim._options import native_dtype
 
 State = dict[str, Any]
+_Decode = Callable[[], Tensor]
 
 REMAINDER = "master_remainder"
 _MASTER_KEYS = {DType.int16: REMAINDER, DType.float32: "master_weight"}
@@ -64,11 +66,54 @@ def keys_of(spec: StateSpec) -> list[str | None]:
     return keys
 
 
-def widened_keys(state: Mapping[str, Any]) -> dict[str, tuple[str, str]]:
-    """For each 8-bit moment: its key in bf16, and the keys of its present values and scales."""
-    names = [key.removesuffix(SCALES_SUFFIX) for key in state if key.endswith(SCALES_SUFFIX)]
-    narrow, wide = _COMPACT[DType.int8][0], _COMPACT[DType.bfloat16][0]
-    return {name + wide: (name + narrow, name + SCALES_SUFFIX) for name in names}
+def moment_name(key: str) -> str:
+    """torch.optim's key for the moment that `key` holds a part of. Any other key is returned."""
+    suffixes = (suffix for pair in _COMPACT.values() for suffix in pair if suffix)
+    return next((key.removesuffix(each) for each in suffixes if str(key).endswith(each)), key)
+
+
+def is_part_of_8_bit_moment(key: str) -> bool:
+    return key.removeprefix(moment_name(key)) in _COMPACT[DType.int8]
+
+
+def widened(
+    state: Mapping[str, Any], spec: StateSpec, run: Callable[[Tensor, _Decode], Any] | None = None
+) -> State:
+    """The state with bf16 in place of 8-bit moments, whose blocks cannot be cut or joined.
+
+    It loses nothing. `run(values, decode)` may put something else in the place of `decode()`.
+    """
+    result = dict(state)
+    for moment in spec.moments:
+        values_key, scales_key = _keys_with(moment.name, _COMPACT[DType.int8])
+        if isinstance(values := state.get(values_key), Tensor):
+            parts = {key: result.pop(key) for key in (values_key, scales_key) if key in result}
+            decode = functools.partial(_decoded, moment, parts, values)
+            key = _keys_with(moment.name, _COMPACT[DType.bfloat16])[0]
+            if key in result:
+                raise _two_encodings(moment.name)
+            result[key] = run(values, decode) if run else decode()
+    return result
+
+
+def _decoded(spec: MomentSpec, parts: State, like: Tensor) -> Tensor:
+    given = _take_moment(dict(parts), spec.name, like)
+    assert given is not None
+    return _encode_moment(spec, given, like, DType.bfloat16).values
+
+
+def _two_encodings(name: str) -> ValueError:
+    return ValueError(f"{name} is there in two encodings; remove the stale one")
+
+
+def of_handle() -> State:
+    """A table keeps its own state, but distributed checkpoints want some for every parameter."""
+    return {"table": torch.ones((), device="cpu")}
+
+
+def _is_only_master(state: Mapping[str, Any]) -> bool:
+    """Such is the state that `load_master_state_dict` gives a frozen weight."""
+    return bool(state) and state.keys() <= MASTER_KEYS
 
 
 def leftover_master(state: Mapping[str, Any], param: Tensor) -> DType:
@@ -84,13 +129,25 @@ def loses_master(state: Mapping[str, Any], spec: StateSpec) -> bool:
     return bool(key and key not in state and MASTER_KEYS & state.keys())
 
 
+def is_spoiled(key: str, dtype: torch.dtype) -> bool:
+    """Whether it is a master that was cast to its weight's dtype, as torch.optim's load does."""
+    return key in MASTER_KEYS and dtype in (torch.bfloat16, torch.float16)
+
+
 def master_of(state: Mapping[str, Any], dtype: DType, param: Tensor) -> Tensor | None:
     """This rank's part of the master of this type. None if a cast has destroyed its meaning."""
     key = _MASTER_KEYS.get(dtype, "")
     master = state.get(key)
-    if not isinstance(master, Tensor) or master.dtype in (torch.bfloat16, torch.float16):
+    if not isinstance(master, Tensor) or is_spoiled(key, master.dtype):
         return None
     return _local_values(key, master, param).to(_torch_dtype(dtype))
+
+
+def own_part(whole: Tensor, param: Any) -> Tensor:
+    """A DTensor like `param`, with this rank's elements of `whole`. It sends no message."""
+    spread = sys.modules["torch.distributed.tensor"].distribute_tensor
+    part: Tensor = spread(whole.detach(), param.device_mesh, param.placements, src_data_rank=None)
+    return part
 
 
 def _local_values(key: str, value: object, param: Tensor) -> Tensor:
@@ -99,6 +156,8 @@ def _local_values(key: str, value: object, param: Tensor) -> Tensor:
         shaped = isinstance(value, Tensor) and not value.is_nested
         found = list(value.shape) if shaped else type(value).__name__  # type: ignore[attr-defined]
         raise ValueError(f"{key} must have the weight's shape {list(param.shape)}, got {found}")
+    if is_dtensor(param) and not is_dtensor(value):
+        value = own_part(readable(key, value).to_dense(), param)
     # torch.optim.SGD keeps the buffer of a sparse gradient sparse.
     return readable(key, local(placed_like(value, param))).to_dense().to(local(param).device)
 
@@ -134,7 +193,7 @@ def _take_moment(state: State, name: str, param: Tensor) -> _Moment | None:
         if values is None:
             continue
         if found:
-            raise ValueError(f"{name} is there in two encodings; remove the stale one")
+            raise _two_encodings(name)
         values = _local_values(values_key, values, param)
         if scales_key:
             if values.dtype != torch.int8 or not isinstance(scales, Tensor):
@@ -229,21 +288,27 @@ def conform(
 ) -> State:
     """The state `given` in the form of `spec`. Keys that are not ours stay as they are.
 
-    Tensors are copied, except those that are already in `own`, the parameter's present state.
+    Tensors are copied, except those that are already in `own`, the parameter's present state. A
+    DTensor's state may be given whole, in plain tensors. A frozen weight that has only a master
+    gets no more.
     """
     rest = dict(given)
+    narrow = [value for key, value in rest.items() if is_part_of_8_bit_moment(str(key))]
+    if is_dtensor(param) and not any(map(is_dtensor, narrow)):  # Their blocks span the shards.
+        rest = widened(rest, spec)
     step = rest.pop("step", None)
     moments = [_take_moment(rest, moment.name, param) for moment in spec.moments]
     _check_complete(spec, moments, step is not None)
 
     new: State = {}
-    if spec.counts_steps or step is not None:
-        # torch.optim.SGD keeps no count: its first step is the one that finds no buffer.
-        restart = step is None or (bool(moments) and not any(moments))
-        new["step"] = _step_tensor(any(moments) if restart else step, local(param))
-
-    for moment, found in zip(spec.moments, moments, strict=True):
-        new |= _conform_moment(moment, found, param, own)
+    is_frozen = not param.requires_grad and param.grad is None
+    if not (is_frozen and _is_only_master(given)):
+        if spec.counts_steps or step is not None:
+            # torch.optim.SGD keeps no count: its first step is the one that finds no buffer.
+            restart = step is None or (bool(moments) and not any(moments))
+            new["step"] = _step_tensor(any(moments) if restart else step, local(param))
+        for moment, found in zip(spec.moments, moments, strict=True):
+            new |= _conform_moment(moment, found, param, own)
 
     for name in (name for name in (AVERAGE, TRAINING_POINT) if name in rest):
         new[name] = conform_weight_copy(name, rest.pop(name), param, own)

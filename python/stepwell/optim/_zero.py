@@ -6,60 +6,67 @@ and loads its own copy of the groups, and copies those over the inner ones befor
 
 import functools
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from stepwell._tensors import LINK
-from stepwell.optim import _checkpoint, _options
+from stepwell._wrapping import run_around
+from stepwell.optim import _checkpoint
+from stepwell.optim._checkpoint import StateDict
 
-_OPTIONS = _options.IN_GROUPS
+_LIBRARY = "torch.distributed.optim"
 
 
-def restore_options(inner: Any) -> None:
-    """If the wrapper has loaded a checkpoint into the groups, applies our rules of loading to them.
-
-    Its load calls nothing of ours. It shows only in that the carried numbers are other objects.
-    """
-    built, groups = inner._books.groups_as_built, inner.param_groups
-    if built is None or len(built) != len(groups):
-        return
-    if groups[0].get("dynamic_scale") is not built[0]["dynamic_scale"]:
-        loaded = _checkpoint.merged_groups(inner, built, groups)
-        for group, merged in zip(groups, loaded, strict=True):
-            group.update({name: merged[name] for name in _OPTIONS})
-        inner._books.groups_as_built, inner._books.has_restored_options = None, True
+def _load(original: Callable[..., None], outer: Any, state_dict: StateDict) -> None:
+    """The wrapper would assign to our state and groups. Instead we load this rank's part."""
+    inner = _checkpoint.unwrapped(getattr(outer, "optim", None))
+    if inner is None:
+        return original(outer, state_dict)
+    saved_groups = state_dict["param_groups"]
+    sizes = [[len(g["params"]) for g in groups] for groups in (saved_groups, outer.param_groups)]
+    if sizes[0] != sizes[1]:
+        raise ValueError(
+            f"load_state_dict: the groups must have {sizes[1]} parameters, got {sizes[0]}"
+        )
+    groups = []
+    for saved, whole, own in zip(saved_groups, outer.param_groups, inner.param_groups, strict=True):
+        keys = dict(zip(whole["params"], saved["params"], strict=True))
+        groups.append(saved | {"params": [keys[param] for param in own["params"]]})
+    states = {key: state_dict["state"].get(key) for group in groups for key in group["params"]}
+    inner.load_state_dict({"state": states, "param_groups": groups})
+    pairs = zip(inner.param_groups, saved_groups, strict=True)
+    merged = [own | {"params": saved["params"]} for own, saved in pairs]
+    return original(outer, state_dict | {"state": {}, "param_groups": merged})
 
 
 def _before_any_step(outer: Any, *_: object) -> None:
-    zero = sys.modules.get("torch.distributed.optim")
-    if not (zero and isinstance(outer, zero.ZeroRedundancyOptimizer)):
+    if not isinstance(outer, sys.modules[_LIBRARY].ZeroRedundancyOptimizer):
         return
-    inner = getattr(outer, "optim", None)
-    if inner is None or not hasattr(inner, "_process_group"):
+    inner = _checkpoint.unwrapped(getattr(outer, "optim", None))
+    if inner is None:
         return
     if any(hasattr(p, LINK) and p.requires_grad for g in outer.param_groups for p in g["params"]):
         raise ValueError(
             "ZeroRedundancyOptimizer would step a table on one rank alone; give the table an "
             "optimizer of its own"
         )
-    restore_options(inner)
-    inner._leftover_masters.state_has_changed()  # A load may have written it.
-    if inner._books.has_restored_options:
-        inner._books.has_restored_options = False
-        for own, copy in zip(inner.param_groups, outer.param_groups, strict=True):
-            copy.update({name: own[name] for name in _OPTIONS})
     if inner._process_group is None:
         inner._process_group = outer.process_group
         outer.register_state_dict_post_hook(lambda _, saved: inner._put_numbers_into(saved))
 
 
 @functools.cache
-def _watch_steps() -> None:
+def _extend(wrapper: type) -> None:
     register_optimizer_step_pre_hook(_before_any_step)
+    run_around(wrapper, "load_state_dict", _load)
 
 
-def watch_for_wrapper(inner: Any) -> None:
-    """Call it only in a distributed job, as it adds to the step of every optimizer."""
-    inner._books.groups_as_built = [dict(group) for group in inner.param_groups]
-    _watch_steps()
+def watch_for_wrapper() -> None:
+    """Call it only in a distributed job, as it adds to the step of every optimizer.
+
+    The wrapper builds its inner optimizer itself, so its module has been imported by then.
+    """
+    if wrapper := getattr(sys.modules.get(_LIBRARY), "ZeroRedundancyOptimizer", None):
+        _extend(wrapper)

@@ -1,0 +1,259 @@
+"""PyTorch's checkpoint tools in the cases that checkpoint_matrix.py lacks: other rules, several
+optimizers, frozen and tied weights, and checkpoints that are incomplete."""
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_optimizer_state_dict,
+    get_state_dict,
+    set_optimizer_state_dict,
+    set_state_dict,
+)
+from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
+
+from helpers import RULES, assert_same, fragments, snapshot, through_a_file, train
+from layouts import Run, make_model
+from ranks import on_ranks
+from stepwell import optim
+
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:torch.distributed is disabled"),
+    pytest.mark.filterwarnings("error::UserWarning:stepwell"),
+]
+EACH_FORM = pytest.mark.parametrize(
+    "options", [{}, {"flatten_optimizer_state_dict": True}, {"full_state_dict": True}], ids=str
+)
+
+
+def built(kind=optim.AdamW, dtype=torch.float32, steps=0, **options):
+    model = make_model(dtype)
+    optimizer = kind(model.parameters(), **options)
+    train(optimizer, steps)
+    optimizer.zero_grad()
+    return model, optimizer
+
+
+def state_of(model, optimizers, **options):
+    return {"it": get_optimizer_state_dict(model, optimizers, options=StateDictOptions(**options))}
+
+
+def load(folder, model, optimizers, partial=False, **options):
+    state = state_of(model, optimizers, **options)
+    dcp.load(state, checkpoint_id=folder, planner=dcp.DefaultLoadPlanner(True, True, partial))
+    set_optimizer_state_dict(model, optimizers, state["it"], options=StateDictOptions(**options))
+
+
+@EACH_FORM
+@pytest.mark.parametrize(("name", "settings"), RULES)
+def test_each_rule_goes_on_from_pytorchs_checkpoint(tmp_path, name, settings, options):
+    model, theirs = built(getattr(torch.optim, name), steps=2, **settings)
+    dcp.save(state_of(model, theirs, **options), checkpoint_id=tmp_path)
+    twin, ours = built(getattr(optim, name), **settings | {"lr": 1.0}, max_grad_norm=1e9)
+    load(tmp_path, twin, ours, **options)
+    twin.load_state_dict(model.state_dict())
+    for optimizer in (ours, theirs):
+        train(optimizer, 2, first=2)
+    torch.testing.assert_close(twin.state_dict(), model.state_dict())
+    assert ours.param_groups[0]["max_grad_norm"] == 1e9
+
+
+@EACH_FORM
+def test_a_combined_beside_pytorchs_optimizer_with_a_tied_weight(tmp_path, options):
+    def build(state_dtype):
+        model = torch.nn.Sequential(*(torch.nn.Linear(9, 9) for _ in range(3))).bfloat16()
+        model[1].weight = model[0].weight
+        members = [optim.AdamW(model[0].parameters(), state_dtype=state_dtype)]
+        members.append(optim.Lion([model[1].bias], state_dtype=state_dtype))
+        return model, [optim.Combined(members), torch.optim.Adam(model[2].parameters())]
+
+    (model, saved), (twin, loaded), (_, plainly) = build("int8"), build(None), build(None)
+    for optimizer, plain in zip(saved, plainly, strict=True):
+        train(optimizer, 2)
+        plain.load_state_dict(through_a_file(optimizer.state_dict()))
+    dcp.save(state_of(model, saved, **options), checkpoint_id=tmp_path)
+    load(tmp_path, twin, loaded, **options)
+    for optimizer, plain in zip(loaded, plainly, strict=True):
+        assert_same(*(list(each.state.values()) for each in (optimizer, plain)))
+
+
+@EACH_FORM
+def test_a_frozen_weight_keeps_its_master_and_gets_no_moments(tmp_path, options):
+    (model, saved), (twin, loaded) = (built(dtype=torch.bfloat16) for _ in "ab")
+    for each in (model, twin):
+        each[0].weight.requires_grad_(False)
+    weights = {key: torch.randn(value.shape) for key, value in model.state_dict().items()}
+    saved.load_master_state_dict(model, weights)
+    dcp.save(state_of(model, saved, **options), checkpoint_id=tmp_path)
+    load(tmp_path, twin, loaded, **options)
+    twin.load_state_dict(model.state_dict())
+    assert_same(loaded.master_state_dict(twin), weights)
+    assert list(loaded.state[twin[0].weight]) == ["master_remainder"]
+
+
+@EACH_FORM
+@pytest.mark.parametrize("kind", [optim.SGD, optim.AdamW])
+def test_an_average_comes_back_or_starts_at_the_loaded_weights(tmp_path, kind, options):
+    for decay in (0.9, None):
+        model, saved = built(kind, steps=2, ema_decay=decay)
+        dcp.save(state_of(model, saved, **options), checkpoint_id=tmp_path / str(decay))
+        twin, loaded = built(kind, ema_decay=0.9)
+        load(tmp_path / str(decay), twin, loaded, **options)
+        twin.load_state_dict(model.state_dict())
+        expected = saved.ema_state_dict(model) if decay else model.state_dict()
+        assert_same(loaded.ema_state_dict(twin), expected)
+
+
+@EACH_FORM
+def test_muon_takes_pytorchs_momentum(tmp_path, options):
+    model = torch.nn.Linear(4, 3, bias=False)
+    theirs, ours = torch.optim.Muon(model.parameters()), optim.Muon(model.parameters())
+    train(theirs, 2)
+    dcp.save(state_of(model, theirs, **options), checkpoint_id=tmp_path)
+    load(tmp_path, model, ours, **options)
+    assert_same(*(each.state[model.weight]["momentum_buffer"] for each in (ours, theirs)))
+
+
+def test_state_that_a_checkpoint_lacks_is_never_silently_zero(tmp_path):
+    state = state_of(*built(steps=2))
+    del state["it"]["state"]["2.bias"]
+    dcp.save(state, checkpoint_id=tmp_path / "entry")
+    with pytest.raises(dcp.CheckpointException, match=r"Missing key.*2\.bias"):
+        load(tmp_path / "entry", *built())
+    with pytest.warns(UserWarning, match=r"it\.state\.2\.bias cannot be loaded"):
+        load(tmp_path / "entry", *built(state_dtype="int8"), partial=True)
+    with pytest.warns(UserWarning, match=r"no state for 2\.bias, whose moments start afresh"):
+        set_optimizer_state_dict(*built(), state["it"], options=StateDictOptions(strict=False))
+
+    state = state_of(*built(steps=2))
+    del state["it"]["state"]["2.bias"]["exp_avg"]
+    dcp.save(state, checkpoint_id=tmp_path / "moment")
+    with pytest.raises(ValueError, match="parameter 3: exp_avg must be in the state too"):
+        load(tmp_path / "moment", *built(), partial=True)
+
+    dcp.save(state_of(*built(optim.SGD, steps=2, momentum=0.9)), checkpoint_id=tmp_path / "rule")
+    with pytest.warns(UserWarning, match=r"param_groups\.0\.betas and \d more cannot be loaded"):
+        dcp.load(
+            state_of(*built()),
+            checkpoint_id=tmp_path / "rule",
+            planner=dcp.DefaultLoadPlanner(allow_partial_load=True),
+        )
+
+
+def test_saved_state_that_the_template_leaves_out_gets_a_warning(tmp_path):
+    dcp.save(state_of(*built(steps=2)), checkpoint_id=tmp_path)
+    state = state_of(*built())
+    del state["it"]["state"]["0.bias"]
+    with pytest.warns(UserWarning, match=r"it\.state\.0\.bias will not be loaded"):
+        dcp.load(state, checkpoint_id=tmp_path)
+
+
+def test_a_long_count_survives_and_a_master_that_pytorch_has_cast_is_dropped(tmp_path):
+    model, ours = built(dtype=torch.bfloat16, steps=2)
+    state = state_of(model, ours)
+    entry = state["it"]["state"]["0.bias"]
+    entry["step"] = torch.tensor(2**24 + 1, dtype=torch.float64)
+    entry["master_remainder"] = entry["master_remainder"].bfloat16()
+    dcp.save(state, checkpoint_id=tmp_path)
+    twin, loaded = built(dtype=torch.bfloat16)
+    load(tmp_path, twin, loaded)
+    assert loaded.state[twin[0].bias]["step"].item() == 2**24 + 1
+    assert_same(loaded.master_weight(twin[0].bias), twin[0].bias.float())
+
+
+@pytest.mark.parametrize("steps", [0, 1])
+@pytest.mark.parametrize(("name", "settings"), RULES)
+def test_getting_the_state_takes_no_step(name, settings, steps):
+    """PyTorch steps an optimizer without state, as a new one is, and plain SGD always."""
+    outcomes = []
+    for gets_state in (False, True):
+        model, optimizer = built(
+            getattr(optim, name), **settings, loss_scale=optim.DynamicLossScale(8, 2)
+        )
+        optimizer.scale(torch.ones(()))
+        train(optimizer, steps)
+        optimizer.zero_grad()
+        if gets_state:
+            state_of(model, optimizer)
+        train(optimizer, 2, first=steps)
+        outcomes.append((snapshot(optimizer), optimizer.state_dict()["param_groups"]))
+    assert_same(outcomes[0][0], outcomes[1][0])
+    assert outcomes[0][1] == outcomes[1][1]
+
+
+def test_pytorchs_own_optimizer_is_treated_as_before(tmp_path):
+    dcp.save(state_of(*built(steps=2, state_dtype="int8")), checkpoint_id=tmp_path / "ours")
+    with pytest.raises(dcp.CheckpointException, match=r"Missing key.*exp_avg\."):
+        load(tmp_path / "ours", *built(torch.optim.AdamW))
+    model, theirs = built(torch.optim.AdamW, steps=2)
+    model[0].weight.requires_grad_(False)
+    set_optimizer_state_dict(model, theirs, state_of(model, theirs)["it"])
+    assert model[0].weight not in theirs.state  # PyTorch drops a frozen weight's state.
+
+
+def test_the_docs_code_runs(tmp_path):
+    trained, saved = built(dtype=torch.bfloat16, steps=2)
+    weights, state = get_state_dict(trained, saved)
+    dcp.save({"model": weights, "optimizer": state}, checkpoint_id=tmp_path)
+    model, optimizer = built(dtype=torch.bfloat16)
+    names = {"get_state_dict": get_state_dict, "set_state_dict": set_state_dict, "torch": torch}
+    names |= {"model": model, "optimizer": optimizer, "path": tmp_path}
+    exec(fragments("distributed.md")[1], names)
+    assert_same(snapshot(optimizer), snapshot(saved))
+
+
+def two_rules(params, **options):
+    first = optim.AdamW(params[:2], ema_decay=0.9, **options)
+    return optim.Combined([first, optim.SGD(params[2:], momentum=0.9, **options)])
+
+
+def fsdp1_with_two_rules_in_a_unit():
+    saved, loaded = (Run("bf16-int8", "fsdp1-orig", two_rules) for _ in "ab")
+    whole = FSDP.optim_state_dict(saved.train(range(2)).model, saved.optimizer)
+    assert whole["state"]["2.weight"].keys() == {"step", "momentum_buffer", "master_remainder"}
+    FSDP.optim_state_dict_to_load(loaded.model, loaded.optimizer, whole, load_directly=True)
+    loaded.set_weights(saved.whole_state()["weight"])
+    assert_same(*(run.train([2]).whole_state() for run in (loaded, saved)))
+    assert "ema" in loaded.whole_state()
+
+
+def schedule_free_in_eval_mode(folder, layout):
+    saved, loaded = (Run("bf16-int8", layout, optim.AdamWScheduleFree) for _ in "ab")
+    saved.optimizer.train()
+    saved.train(range(2)).optimizer.eval()
+    dcp.save(state_of(saved.model, saved.optimizer), checkpoint_id=folder / layout)
+    load(folder / layout, loaded.model, loaded.optimizer)
+    loaded.set_weights(saved.whole_state()["weight"])
+    for run in (saved, loaded):
+        run.optimizer.train()
+    assert_same(*(run.train([2]).whole_state() for run in (loaded, saved)))
+
+
+def zero_in_mid_run():
+    run = Run("bf16-int8", "zero", max_grad_norm=0.5).train(range(2))
+    plain = Run("bf16", "alone", lr=0.25).train(range(3))
+    before, bad = snapshot(run.inner), through_a_file(plain.optimizer.state_dict())
+    for entry in bad["state"].values():
+        del entry["exp_avg"]
+    with pytest.raises(ValueError, match="exp_avg must be in the state too"):
+        run.optimizer.load_state_dict(bad)
+    assert_same(snapshot(run.inner), before)
+
+    run.optimizer.load_state_dict(plain.optimizer.state_dict())
+    found, expected = (each.whole_state()["exp_avg"] for each in (run, plain))
+    torch.testing.assert_close(found, expected, rtol=2**-3, atol=0)
+    wanted = {"lr": 0.25, "max_grad_norm": 0.5, "state_dtype": torch.int8}
+    assert {key: run.train([3]).inner.param_groups[0][key] for key in wanted} == wanted
+
+
+def on_two_ranks(rank, world, folder):
+    for layout in ("fsdp1", "fsdp1-orig", "fsdp2"):
+        schedule_free_in_eval_mode(folder, layout)
+    fsdp1_with_two_rules_in_a_unit()
+    zero_in_mid_run()
+    return True
+
+
+def test_other_rules_on_ranks_and_zero_in_mid_run(tmp_path):
+    assert all(on_ranks(2, on_two_ranks, tmp_path))
