@@ -7,7 +7,7 @@ import signal
 
 import pytest
 import torch
-from torch.nn import Parameter
+from torch.nn import Conv1d, Linear, ModuleDict, ModuleList, Parameter, Sequential
 
 import stepwell
 from helpers import assert_same, copies, give_gradients, parameters, snapshot, through_a_file, train
@@ -309,3 +309,54 @@ def test_for_model_picks_the_groups_and_shows_them(capsys):
     assert "momentum_buffer_int8" in optimizer.state[model.hidden.weight]
     with pytest.raises(ValueError, match="no parameter's name matches"):
         Muon.for_model(model, exclude=["kept"])
+
+
+class Block(torch.nn.Module):
+    def __init__(self, outputs=4):
+        super().__init__()
+        self.up, self.down = Linear(4, 8), Linear(8, outputs)
+
+
+class Declaring(ModuleDict):
+    def get_output_embeddings(self):
+        return self.vocabulary
+
+
+def backbone():
+    return ModuleDict({"patch_embed": Linear(4, 4), "layers": ModuleList([Block()])})
+
+
+@pytest.mark.parametrize(
+    ("build", "hidden"),
+    [
+        (backbone, "layers.0.up layers.0.down"),
+        (lambda: ModuleDict({"embedder": backbone()}), "layers.0.up layers.0.down"),
+        (lambda: ModuleDict({"classifier": backbone()}), "layers.0.up layers.0.down"),
+        (lambda: ModuleDict({"embeddings": ModuleList([Block()]), "x": Block()}), "x.up"),
+        (lambda: ModuleList([Block(), Block(outputs=3)]), "0.up 0.down 1.up"),
+        (lambda: ModuleList([Linear(4, 4), Linear(4, 4)]), "0"),
+        (lambda: ModuleList([Sequential(Linear(4, 4), Linear(4, 4))]), "0.0"),
+        (lambda: Sequential(Conv1d(4, 4, 3), Conv1d(4, 2, 1)), "0"),
+        (lambda: Declaring({"vocabulary": Linear(4, 9), "x": Block()}), "x.up"),
+        (lambda: Declaring({k: Linear(4, 4) for k in ("vocabulary", "v_head", "x")}), "x"),
+    ],
+)
+def test_for_model_tells_hidden_layers_from_outer_ones(build, hidden):
+    found = names_by_group(Muon.for_model(build()))[0]
+    found = {name.removeprefix("embedder.").removeprefix("classifier.") for name in found}
+    assert found == {f"{layer}.weight" for layer in hidden.split()}
+
+
+def test_for_model_sees_through_parametrizations():
+    layers = [torch.nn.Embedding(9, 4), Conv1d(4, 4, 3), Linear(4, 4), Linear(4, 2)]
+    model = Sequential(*map(torch.nn.utils.parametrizations.weight_norm, layers))
+    hidden, outer, _ = names_by_group(Muon.for_model(model))
+    assert hidden == {f"{i}.parametrizations.weight.original1" for i in (1, 2)}
+    assert outer == {f"{i}.parametrizations.weight.original1" for i in (0, 3)}
+
+
+def test_for_model_refuses_what_it_would_get_wrong():
+    with pytest.raises(TypeError, match="sets stacked by itself"):
+        Muon.for_model(Block(), stacked=True)
+    with pytest.raises(ValueError, match="'weight' has no shape yet"):
+        Muon.for_model(torch.nn.LazyLinear(4))

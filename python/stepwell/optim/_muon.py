@@ -111,7 +111,14 @@ class Muon(Optimizer):
         `betas` and `eps` are AdamW's. `exclude` has shell patterns for more names that AdamW is to
         get, and `verbose` prints each choice. `options` are ours, or Muon's other arguments.
         """
+        if "stacked" in options:
+            raise TypeError(
+                "Muon.for_model: it sets stacked by itself, for the experts alone; to choose them "
+                "yourself, build the groups and a Combined"
+            )
         roles = _roles.of(model, [exclude] if isinstance(exclude, str) else list(exclude))
+        if verbose:
+            print(_roles.describe(roles))
         spanning = {key: options.pop(key) for key in StepOptions.__annotations__ if key in options}
         both = {key: options[key] for key in (*_options.DEFAULTS, "maximize") if key in options}
 
@@ -120,7 +127,10 @@ class Muon(Optimizer):
 
         hidden = groups({_roles.Role.MATRIX: {}, _roles.Role.EXPERTS: {"stacked": True}})
         if not hidden:
-            raise ValueError("Muon.for_model: the model has no hidden matrix that can be trained")
+            raise ValueError(
+                "Muon.for_model: the model has no hidden matrix that can be trained; use AdamW, or "
+                "give Muon the matrices yourself"
+            )
         options.setdefault("adjust_lr_fn", "match_rms_adamw")
         members: list[Optimizer] = [cls(hidden, lr, weight_decay, **options)]
         rest = groups(
@@ -132,6 +142,4 @@ class Muon(Optimizer):
         )
         if rest:
             members.append(AdamW(rest, lr, betas, eps, weight_decay, **both))
-        if verbose:
-            print(_roles.describe(roles))
         return Combined(members, **spanning)

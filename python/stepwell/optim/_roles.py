@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 import fnmatch
 import re
+from collections.abc import Container
 from typing import Any
 
 import torch
@@ -29,21 +30,73 @@ Roles = dict[Role, list[tuple[str, Tensor]]]
 
 _HEAD = re.compile(r"(^|[._])(head|classifier|score)$")
 _WEIGHT = re.compile(r"weight|proj|kernel|lora|^w(\d|_|$)|_w$", re.IGNORECASE)
+_PARAMETRIZED = re.compile(r"\bparametrizations\.(\w+)\.original\d*$")
+_CONVOLUTIONS = (
+    torch.nn.Conv1d,
+    torch.nn.Conv2d,
+    torch.nn.Conv3d,
+    torch.nn.ConvTranspose1d,
+    torch.nn.ConvTranspose2d,
+    torch.nn.ConvTranspose3d,
+)
 
 
-def _output_layers(model: Module) -> list[Module]:
-    """What a Transformers model declares, or else what is named so, or else the last Linear."""
+def _names_in_blocks(model: Module) -> dict[Module, str]:
+    """For each module within a block: its name, cut to begin at the list that holds the block.
+
+    A block is a member of a ModuleList that has layers of its own, as a transformer's has. Those
+    are hidden, even if they come last, or if the whole network is called `classifier`.
+    """
+    names: dict[Module, str] = {}
+    for path, stack in model.named_modules():
+        if isinstance(stack, torch.nn.ModuleList) and not _HEAD.search(path):
+            for block in stack.children():
+                if list(block.children()) and not isinstance(block, torch.nn.Sequential):
+                    inside = block.named_modules(prefix=path.rpartition(".")[2])
+                    names |= {module: name for name, module in inside}
+    return names
+
+
+def _widths(layer: Any) -> tuple[int, int]:
+    if isinstance(layer, torch.nn.Linear):
+        return layer.in_features, layer.out_features
+    return layer.in_channels, layer.out_channels
+
+
+def _last_layers(model: Module, blocks: Container[Module]) -> list[Module]:
+    """The last Linear, and a convolution after it, which may be the output or only defined late.
+
+    One within a block is left out if its result has a width that the blocks' layers take.
+    """
+    layers = [m for m in model.modules() if isinstance(m, (torch.nn.Linear, *_CONVOLUTIONS))]
+    linear: list[Module] = [m for m in layers if isinstance(m, torch.nn.Linear)]
+    hidden_widths = {_widths(m)[0] for m in layers if m in blocks}
+    last = (*linear[-1:], *layers[-1:])
+    return [m for m in last if m not in blocks or _widths(m)[1] not in hidden_widths]
+
+
+def _output_layers(model: Module, blocks: Container[Module]) -> list[Module]:
+    """What a Transformers model declares, and what is named so or else comes last."""
     declaring: list[Any] = [m for m in model.modules() if hasattr(m, "get_output_embeddings")]
-    layers = [m.get_output_embeddings() for m in declaring]
-    if declared := [layer for layer in layers if isinstance(layer, Module)]:
-        return declared
-    named = [module for name, module in model.named_modules() if _HEAD.search(name)]
-    linear: list[Module] = [m for m in model.modules() if isinstance(m, torch.nn.Linear)]
-    return named or linear[-1:]
+    declared = [m.get_output_embeddings() for m in declaring]
+    heads = [
+        layer
+        for name, head in model.named_modules()
+        if _HEAD.search(name)
+        for layer in head.modules()
+        if layer not in blocks
+    ]
+    heads = heads or [part for layer in _last_layers(model, blocks) for part in layer.modules()]
+    return heads + [part for m in declared if isinstance(m, Module) for part in m.modules()]
 
 
-def _role(name: str, param: Tensor, owner: Module, is_outer: bool) -> Role:
-    leaf, kind = name.rpartition(".")[2], type(owner).__name__
+def _role(
+    modules: dict[str, Module], full: str, param: Tensor, blocks: dict[Module, str], is_outer: bool
+) -> Role:
+    # weight_norm and its like move `layer.weight` to `layer.parametrizations.weight.original`.
+    path, _, leaf = _PARAMETRIZED.sub(r"\1", full).rpartition(".")
+    owner = modules[path]
+    name, kind = f"{blocks.get(owner, path)}.{leaf}", type(owner).__name__
     if hasattr(param, LINK):
         return Role.TABLE
     if sum(size > 1 for size in param.shape) < 2 or "bias" in leaf or "Norm" in kind:
@@ -52,7 +105,7 @@ def _role(name: str, param: Tensor, owner: Module, is_outer: bool) -> Role:
     if is_outer or is_embedding or "embed" in name.lower():
         return Role.OUTER
     if param.dim() == 3 and "Conv" not in kind:
-        return Role.EXPERTS if re.search("expert|moe", name + kind, re.IGNORECASE) else Role.OTHER
+        return Role.EXPERTS if re.search("expert|moe", full + kind, re.IGNORECASE) else Role.OTHER
     return Role.MATRIX if _WEIGHT.search(leaf) and not param.is_complex() else Role.OTHER
 
 
@@ -60,19 +113,24 @@ def of(model: Module, exclude: list[str]) -> Roles:
     """The trainable parameters, with their names. Those that match `exclude` count as outer."""
     if not isinstance(model, Module):
         raise TypeError(f"Muon.for_model: expected a torch.nn.Module, got {type(model).__name__}")
+    modules = dict(model.named_modules(remove_duplicate=False))
     members = [
-        (plain_name(model, full), param, owner)
-        for prefix, owner in model.named_modules(remove_duplicate=False)
+        (plain_name(model, full), param, full)
+        for prefix, owner in modules.items()
         for full, param in owner.named_parameters(prefix, recurse=False)
     ]
-    outer = {id(p) for layer in _output_layers(model) for p in layer.parameters()}
+    if lazy := [name for name, p, _ in members if torch.nn.parameter.is_lazy(p)]:
+        raise ValueError(f"Muon.for_model: {lazy[0]!r} has no shape yet; run a forward pass first")
+    blocks = _names_in_blocks(model)
+    layers = _output_layers(model, blocks)
+    outer = {id(p) for layer in layers for p in layer.parameters(recurse=False)}
     for pattern in exclude:
         if not (matches := [p for name, p, _ in members if fnmatch.fnmatchcase(name, pattern)]):
             raise ValueError(f"Muon.for_model: no parameter's name matches {pattern!r}")
         outer.update(map(id, matches))
     chosen: dict[Tensor, tuple[str, Role]] = {}
-    for name, param, owner in members:
-        role = _role(name, param, owner, id(param) in outer)
+    for name, param, full in members:
+        role = _role(modules, full, param, blocks, id(param) in outer)
         first_name, earlier = chosen.get(param, (name, role))
         chosen[param] = first_name, max(role, earlier, key=list(Role).index)
     return {
