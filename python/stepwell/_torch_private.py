@@ -208,6 +208,21 @@ def may_have_left_ranks(ddp: Any) -> bool:
     return bool(ddp._join_config.enable)
 
 
+def zero_wrapper_of(inner: object) -> Any:
+    """The ZeroRedundancyOptimizer around `inner`, or None. It searches all of Python's objects."""
+    module = sys.modules.get("torch.distributed.optim")
+    if module is None:
+        return None
+    kind = module.ZeroRedundancyOptimizer
+    wrappers = (each for each in gc.get_objects() if issubclass(type(each), kind))
+    return next((each for each in wrappers if getattr(each, "optim", None) is inner), None)
+
+
+def broadcast_weights_of_zero(wrapper: Any) -> None:
+    """Each rank sends the weights that it owns to the others, as at the end of a step."""
+    wrapper._sync_params()
+
+
 def reshard_all_of_fsdp2() -> None:
     """Frees the whole weights that any module under `fully_shard` has kept since its forward."""
     states = sys.modules.get("torch.distributed._composable_state")

@@ -8,6 +8,7 @@ import torch
 from torch.distributed.checkpoint import load, save
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn import Linear, Parameter, Sequential
 
 import stepwell
@@ -107,6 +108,59 @@ def test_averaged_swaps_the_average_in_and_the_weights_back(dtype):
     optimizer.step()
 
 
+def test_the_average_cannot_become_the_weights_of_a_resumed_run(tmp_path):
+    model = Linear(8, 8, dtype=torch.bfloat16)
+    groups = [{"params": [model.weight], "ema_decay": 0.9}, {"params": [model.bias]}]
+    optimizer = optim.AdamW(groups, lr=0.1)
+    stepwell.checkpoint.save(tmp_path, model, optimizer, extra="first")
+    train(optimizer, 3)
+    before, average = snapshot(optimizer), optimizer.ema_state_dict(model)
+    with optimizer.averaged():
+        for refused in (
+            optimizer.state_dict,
+            lambda: copy.deepcopy((model, optimizer)),
+            lambda: optimizer.master_weight(model.weight),
+            lambda: stepwell.checkpoint.save(tmp_path, model, optimizer),
+            lambda: stepwell.checkpoint.load(tmp_path, model, optimizer),
+        ):
+            with pytest.raises((RuntimeError, ValueError), match="within averaged"):
+                refused()
+        assert_same(optimizer.ema_state_dict(model), average)
+    assert_same(snapshot(optimizer), before)
+    assert stepwell.checkpoint.load(tmp_path, model, optimizer) == "first"
+
+
+def test_ctrl_c_on_the_way_out_of_averaged_loses_nothing(monkeypatch):
+    optimizer = optim.AdamW(parameters((4,)), ema_decay=0.9)
+    train(optimizer, 2)
+    before = snapshot(optimizer)
+
+    def interrupt(job):
+        monkeypatch.undo()
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt), optimizer.averaged():
+        monkeypatch.setattr(optim._swaps, "uninterrupted", interrupt)
+    assert_same(snapshot(optimizer), before)
+
+
+def test_a_step_that_began_in_backward_cannot_end_on_swapped_weights():
+    params = parameters((4,), (4,))
+    optimizer = optim.AdamWScheduleFree(params, ema_decay=0.9, in_backward=True)
+    optimizer.train()
+    params[0].sum().backward()
+    give_gradients(params[1:])
+    with pytest.raises(RuntimeError, match="within averaged"), optimizer.averaged():
+        optimizer.step()
+    optimizer.eval()
+    with pytest.raises(RuntimeError, match="in eval mode"):
+        optimizer.step()
+    optimizer.train()
+    optimizer.step()
+    assert optimizer.param_groups[0]["k"] == 1
+    assert all(optimizer.state[p]["z"].ne(optimizer.state[p]["ema"]).all() for p in params)
+
+
 def test_autocast_sees_the_swap():
     model, x = Linear(4, 4), torch.ones(1, 4)
     optimizer = optim.SGD(model.parameters(), lr=1, ema_decay=0.9)
@@ -137,14 +191,14 @@ def new_job(kind, sharded):
     return model, kind(model.parameters(), lr=0.1, ema_decay=0.5)
 
 
-def go_on(model, optimizer):
+def go_on(model, optimizer, wrapper=None):
     """Two steps, with outputs from each kind of weights that the optimizer can show."""
     x, outputs = torch.ones(2, 4), []
     for _ in range(2):
         getattr(optimizer, "train", int)()
-        optimizer.zero_grad()
+        (wrapper or optimizer).zero_grad()
         model(x).square().sum().backward()
-        optimizer.step()
+        (wrapper or optimizer).step()
         with torch.no_grad():
             outputs.append(model(x))
             with optimizer.averaged():
@@ -154,8 +208,28 @@ def go_on(model, optimizer):
     return outputs
 
 
+def new_zero_job(kind):
+    model, _ = new_job(kind, False)
+    wrapper = ZeroRedundancyOptimizer(model.parameters(), kind, lr=0.1, ema_decay=0.5)
+    return model, wrapper.optim, wrapper
+
+
+def zero_job(kind):
+    alone, shared, resumed = new_job(kind, False), new_zero_job(kind), new_zero_job(kind)
+    assert_same(go_on(*shared), go_on(*alone))
+    with pytest.raises(RuntimeError, match="only some of the averages"):
+        shared[1].ema_state_dict(shared[0])
+    shared[2].consolidate_state_dict(0)
+    saved = [shared[2].state_dict() if torch.distributed.get_rank() == 0 else None]
+    torch.distributed.broadcast_object_list(saved)
+    resumed[0].load_state_dict(shared[0].state_dict())
+    resumed[2].load_state_dict(through_a_file(saved[0]))
+    assert_same(go_on(*resumed), go_on(*alone))
+
+
 def sharded_job(rank, world, folder):
     for kind in (optim.AdamW, optim.AdamWScheduleFree):
+        zero_job(kind)
         alone, sharded, resumed = (new_job(kind, each) for each in (False, True, False))
         torch.testing.assert_close(go_on(*sharded), go_on(*alone))
         path = folder / kind.__name__

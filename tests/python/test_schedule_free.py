@@ -109,6 +109,19 @@ def test_weights_that_are_overwritten_in_eval_mode_win():
     assert_same(p[10:], expected[10:])
 
 
+def test_a_checkpoint_from_eval_mode_may_be_written_after_train():
+    params = parameters(*SHAPES)
+    optimizer = training(params)
+    train(optimizer, 3)
+    optimizer.eval()
+    held = optimizer.state_dict()
+    optimizer.train()
+    resumed = AdamWScheduleFree(copies(params))
+    resumed.load_state_dict(through_a_file(held))
+    resumed.train()
+    assert_same(snapshot(resumed), snapshot(optimizer))
+
+
 def test_a_step_in_eval_mode_is_refused():
     params = parameters((4,), (4,))
     optimizer = AdamWScheduleFree(params[:1])

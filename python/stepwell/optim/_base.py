@@ -202,6 +202,8 @@ class Optimizer(torch.optim.Optimizer):
             scaler = call.grad_scaler = _grad_scaler.facts(self)
             if hooks and scaler:
                 _backward_guards.refuse_grad_scaler()
+            if hooks and hooks.open_step:  # The weights may have been swapped since backward.
+                self._check_before_update()
             begun = hooks.step_to_close(self) if hooks else None
             limit, books.trainer_limit = begun.limit if begun else books.trainer_limit, None
             if self._process_group or is_running():
@@ -233,12 +235,14 @@ class Optimizer(torch.optim.Optimizer):
             _warnings.warn_if_replaced(groups, books)
         _warnings.warn_of_long_skips(groups, books, status, call.name)
 
-    def _check_and_warn_before_step(self) -> None:
+    def _check_before_update(self) -> None:
         self._refuse_if_averaged("step()")
-        groups, books = self.param_groups, self._books
         for index, owner in enumerate(self._owners()):
-            owner._check_before_step(index, groups[index])
-        _warnings.warn_if_unscaled(groups, books)
+            owner._check_before_step(index, self.param_groups[index])
+
+    def _check_and_warn_before_step(self) -> None:
+        self._check_before_update()
+        _warnings.warn_if_unscaled(self.param_groups, self._books)
         self._leftover_masters.move_into_weights(self.state)
 
     def no_step(self) -> AbstractContextManager[None]:
@@ -319,6 +323,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def master_weight(self, p: Tensor) -> Tensor:
         """A new tensor with the fp32 value of a 16-bit weight. Other weights are just copied."""
+        self._refuse_if_averaged("master_weight()")
         with self._books.lock:
             return _stored_masters.master_weight(self, p)
 
@@ -330,7 +335,7 @@ class Optimizer(torch.optim.Optimizer):
             return _masters.weights_of("master_state_dict", self, model, self._master_or_itself)
 
     def _master_or_itself(self, p: Tensor) -> Tensor:
-        return self.master_weight(p) if p.element_size() == 2 else p.detach()
+        return _stored_masters.master_weight(self, p) if p.element_size() == 2 else p.detach()
 
     def load_master_state_dict(
         self, model: torch.nn.Module, weights: Mapping[str, Any], strict: bool = True
@@ -350,7 +355,7 @@ class Optimizer(torch.optim.Optimizer):
             average = _swaps.average_of(self, p)
             return self._master_or_itself(p) if average is None else average.clone()
 
-        _swaps.require_average(self, "ema_state_dict()")
+        _swaps.require_all_averages(self, "ema_state_dict()")
         with self._books.lock:
             return _masters.weights_of("ema_state_dict", self, model, value_of)
 
@@ -386,6 +391,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         with self._books.lock:
+            self._refuse_if_averaged("copying or pickling an optimizer")
             self._fetch_status()
         own = ("_process_group", "_given_options", "_in_backward")
         state = super().__getstate__() | {name: getattr(self, name) for name in own}
@@ -413,6 +419,7 @@ class Optimizer(torch.optim.Optimizer):
         """
         self._refuse_if_member("state_dict()")
         with self._books.lock:
+            self._refuse_if_averaged("state_dict()")
             return _checkpoint.save(self)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import threading
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
@@ -41,6 +42,8 @@ class Bookkeeping:
     was_captured: bool = False  # Whether a CUDA graph has captured a step.
 
     is_averaged: bool = False  # Within averaged().
+    # Gives the ZeroRedundancyOptimizer around the optimizer, or None, once a swap has looked.
+    zero_wrapper: Callable[[], Any] | None = None
     replicas: Replicas | None = None  # Of Muon's parameters, once a distributed step has looked.
 
     steps_without_gradients: int = 0

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from stepwell import _native
+from stepwell import _native, _torch_private
 from stepwell._signals import uninterrupted
 from stepwell._tensors import local
 from stepwell.optim import _state, _stored_masters, _swaps
@@ -44,9 +44,8 @@ class _Weight:
         group, state = optimizer.param_groups[index], optimizer.state[param]
         # The model may have been moved or cast since the last step.
         call = optimizer._call("train() or eval()", optimizer.param_groups)
-        conformed = call.conformed_state(number, index, param, state)
-        state.clear()
-        state.update(conformed)
+        # A new dict, so that a state_dict() from eval mode keeps its y.
+        state = optimizer.state[param] = dict(call.conformed_state(number, index, param, state))
         kind = optimizer._state_spec(index, group, param).master_dtype
         self._optimizer, self._param, self._state = optimizer, param, state
         self._master = _state.master_of(state, kind, param)
@@ -113,6 +112,10 @@ def _switch(optimizer: Optimizer, due: dict[int, Group], train: bool) -> None:
         group["train_mode"] = train
     for weight in weights:
         weight.forget_y() if train else weight.show_x()
+    if wrapper := _swaps.zero_wrapper(optimizer):
+        for index in due:  # It saves its own copy of the groups, and steps with that.
+            wrapper.param_groups[index]["train_mode"] = train
+        _torch_private.broadcast_weights_of_zero(wrapper)
     _swaps.drop_copies_of_weights(optimizer)
 
 

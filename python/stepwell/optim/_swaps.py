@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import weakref
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from stepwell import _torch_private
+from stepwell._process_groups import is_running
 from stepwell._signals import uninterrupted
 from stepwell._tensors import is_dtensor, local
 from stepwell.optim._state import AVERAGE
@@ -23,6 +25,24 @@ def drop_copies_of_weights(optimizer: Optimizer) -> None:
     torch.clear_autocast_cache()
     if any(is_dtensor(p) for group in optimizer.param_groups for p in group["params"]):
         _torch_private.reshard_all_of_fsdp2()
+
+
+def zero_wrapper(optimizer: Optimizer) -> Any:
+    """The ZeroRedundancyOptimizer whose `optim` this is, or None. Other ranks own the rest."""
+    books = optimizer._books
+    if books.zero_wrapper is None and is_running():
+        found = _torch_private.zero_wrapper_of(optimizer)
+        books.zero_wrapper = (lambda: None) if found is None else weakref.ref(found)
+    return books.zero_wrapper and books.zero_wrapper()
+
+
+def require_all_averages(optimizer: Optimizer, what: str) -> None:
+    require_average(optimizer, what)
+    if zero_wrapper(optimizer):
+        raise RuntimeError(
+            f"{what}: under ZeroRedundancyOptimizer a rank has only some of the averages; save "
+            "model.state_dict() within averaged(), which all ranks must enter"
+        )
 
 
 def require_average(optimizer: Optimizer, what: str) -> None:
@@ -54,14 +74,29 @@ def averaged(optimizer: Optimizer) -> Iterator[None]:
     if books.is_averaged:
         yield
         return
+    wrapper = zero_wrapper(optimizer)
     kept: dict[Tensor, Tensor] = {}
+
+    def restore() -> None:
+        with books.lock:
+            uninterrupted(lambda: _fill(optimizer, kept, False))
+
     try:
         with books.lock:
             params = (p for group in optimizer.param_groups for p in group["params"])
             averages = {p: own for p in params if (own := average_of(optimizer, p)) is not None}
-            kept = {p: local(p).detach().clone() for p in averages}
+            # With copies of the other ranks' weights too, a rank can leave on its own.
+            swapped = (
+                [p for g in wrapper.param_groups for p in g["params"]] if wrapper else averages
+            )
+            kept = {p: local(p).detach().clone() for p in swapped}
             uninterrupted(lambda: _fill(optimizer, averages, True))
+            if wrapper:
+                _torch_private.broadcast_weights_of_zero(wrapper)
         yield
     finally:
-        with books.lock:
-            uninterrupted(lambda: _fill(optimizer, kept, False))
+        try:
+            restore()
+        except BaseException:  # Ctrl-C may have come before the signals were held.
+            restore()
+            raise
