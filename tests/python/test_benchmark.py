@@ -61,3 +61,13 @@ def test_the_chart_takes_each_workloads_fastest_peer():
     assert chart.fastest_peers(tables) == {"a": ("fast", 0.5), "b": ("only", 2.0)}
     documented = chart.fastest_peers((ROOT / "docs" / "benchmarks.md").read_text())
     assert "FBGEMM, re-encoded" in {bar.peer for bar in documented.values()}
+
+
+def test_the_chart_takes_each_modes_peak():
+    table = f"""
+| Workload | Peer | {chart.PEAK} | Peer's peak |
+|---|---|--:|--:|
+| llama, bf16 | PyTorch | 14.5 | 18.0 |
+| llama, bf16, in backward | {chart.OURSELVES} | 12.5 | 14.4 |
+"""
+    assert chart.peaks(table) == ({"PyTorch": 18}, {"bf16": 14.5, "bf16, in backward": 12.5})

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import torch
 
 from stepwell import optim, trainers
-from stepwell._bench import bf16_products, memory
+from stepwell._bench import bf16_products, chart, memory
 from stepwell._bench.timing import comparison_of
 
 _SIZES = {
@@ -70,7 +70,7 @@ CASES = (
     Case(_MASTER, _AUTOCAST),
     Case(_COMPACT, _AUTOCAST),
     *(
-        Case(_in_backward(mode), mode._replace(name="Our ordinary step"))
+        Case(_in_backward(mode), mode._replace(name=chart.OURSELVES))
         for mode in (Mode("fp32", {}), _MASTER, _COMPACT)
     ),
     Case(
