@@ -82,6 +82,19 @@ class StateBlocks<Rule, Formats, k, false> {
   STEPWELL_INLINE void finish() {}
 };
 
+/// Moves one block of an average towards the weights, as they are stored.
+template <class Format, class T>
+STEPWELL_INLINE void average_block(Stream weights, Stream averages, std::int64_t first, T gain) {
+  prefetch_block<format::Exact<T>>(averages, first + kUpdateLookahead);
+  const Block<Format, T> weight(weights, first);
+  Block<format::Exact<T>, T, kOrder<Format>> mean(averages, first);
+#pragma GCC unroll 1
+  for (int s = 0; s < kSegments<T>; ++s) {
+    const Segment<T> a = mean.get(s), p = weight.get(s);
+    mean.put(s, {rule::averaged(a.left, p.left, gain), rule::averaged(a.right, p.right, gain)}, 0);
+  }
+}
+
 /// The dense update: one pass that decodes, applies the rule and encodes again.
 template <class Rule, class Formats>
 void update(const UpdateArgs& args) {
@@ -101,6 +114,8 @@ void update(const UpdateArgs& args) {
   __builtin_memcpy(&exact, args.scalars->coefficients, sizeof exact);
   const auto coefficients = rule::rounded<T>(exact);
   const auto grad_factor = static_cast<T>(args.scalars->grad_factor * args.grad_factor);
+  const Stream averages = args.average;
+  const auto average_gain = static_cast<T>(args.scalars->average_gain);
 
   for (std::int64_t first = 0; first < count; first += kBlock) {
     prefetch_block<G>(ahead.of[kGrad], first);
@@ -130,6 +145,7 @@ void update(const UpdateArgs& args) {
       }
     }
     state.finish();
+    if (averages.main) average_block<W>(at.of[kWeight], averages, first, average_gain);
   }
 }
 
@@ -162,18 +178,8 @@ void encode(std::byte* values, std::int64_t count, Stream to, Draws draws, int o
 
 template <class Format>
 void average(Stream weights, std::int64_t count, Stream averages, double gain) {
-  using T = typename Format::Value;
-  const auto own_gain = static_cast<T>(gain);
   for (std::int64_t first = 0; first < count; first += kBlock) {
-    prefetch_block<format::Exact<T>>(averages, first + count);
-    const Block<Format, T> weight(weights, first);
-    Block<format::Exact<T>, T, kOrder<Format>> mean(averages, first);
-    for (int s = 0; s < kSegments<T>; ++s) {
-      const Segment<T> a = mean.get(s), p = weight.get(s);
-      mean.put(
-          s, {rule::averaged(a.left, p.left, own_gain), rule::averaged(a.right, p.right, own_gain)},
-          0);
-    }
+    average_block<Format>(weights, averages, first, static_cast<typename Format::Value>(gain));
   }
 }
 

@@ -29,6 +29,9 @@ struct Draws {
   std::int64_t first;
 };
 
+/// How far the update prefetches in each stream, in elements.
+inline constexpr std::int64_t kUpdateLookahead = 512;
+
 struct UpdateArgs {
   Streams at;
   Streams ahead;  // Prefetched in step with `at`. It may point anywhere.
@@ -36,6 +39,7 @@ struct UpdateArgs {
   const Scalars* scalars;
   double grad_factor;  // On top of that in `scalars`.
   Draws draws;
+  Stream average;  // Null for none.
 };
 
 /// The combinations of formats that have a loop of their own for each rule.
@@ -61,7 +65,7 @@ struct Kernels {
   void (*encode[format::All::kSize])(std::byte* values, std::int64_t count, Stream to, Draws draws,
                                      int operand);
 
-  /// Moves a weight's average, and prefetches the next `count` elements of that.
+  /// Moves the average of weights that an update loop could not work on directly.
   void (*average[format::All::kSize])(Stream weight, std::int64_t count, Stream average,
                                       double gain);
 

@@ -9,9 +9,6 @@
 namespace stepwell::cpu {
 namespace {
 
-/// How far the update prefetches in each stream, in elements.
-constexpr std::int64_t kLookahead = 512;
-
 /// Each thread gets several chunks only if each would still have this many elements.
 constexpr std::int64_t kMinSpareChunk = 1 << 20;
 constexpr std::int64_t kMaxChunksPerThread = 32;
@@ -42,6 +39,10 @@ Streams streams_at(const Job& job, std::int64_t element) {
   return streams;
 }
 
+Stream average_at(const Job& job, std::int64_t element) {
+  return job.average ? advance({job.average}, job.average_array().format, element) : Stream{};
+}
+
 /// The number of elements to update: for a lazy job, only those of the gradient's rows.
 std::int64_t work_size(const Job& job) {
   if (job.measured_only) return 0;
@@ -66,7 +67,7 @@ class Updater {
       run_lazy(job, begin, end);
       return;
     }
-    if (loop_ && !job.walks && !job.summed && !job.average) {
+    if (loop_ && !job.walks && !job.summed) {
       run_in_place(index, begin, round_down(end));
       begin = round_down(end);
     }
@@ -75,22 +76,23 @@ class Updater {
 
  private:
   void call(UpdateLoop loop, const Job& job, const Streams& at, const Streams& ahead,
-            std::int64_t first, std::int64_t count) const {
+            std::int64_t first, std::int64_t count, Stream average) const {
     if (count > 0) {
-      loop({at, ahead, count, &scalars_[job.scalars], grad_factor_, {job.draw_key, first}});
+      loop(
+          {at, ahead, count, &scalars_[job.scalars], grad_factor_, {job.draw_key, first}, average});
     }
   }
 
   /// Near a tensor's end, prefetching moves on to the start of the next.
   void run_in_place(std::size_t index, std::int64_t begin, std::int64_t end) const {
     const Job& job = jobs_[index];
-    const std::int64_t turn = std::clamp(round_down(job.size) - kLookahead, begin, end);
+    const std::int64_t turn = std::clamp(round_down(job.size) - kUpdateLookahead, begin, end);
     if (turn > begin) {
-      call(loop_, job, streams_at(job, begin), streams_at(job, begin + kLookahead), begin,
-           turn - begin);
+      call(loop_, job, streams_at(job, begin), streams_at(job, begin + kUpdateLookahead), begin,
+           turn - begin, average_at(job, begin));
     }
     const Job& next = jobs_[std::min(index + 1, jobs_.size() - 1)];
-    call(loop_, job, streams_at(job, turn), next.streams, turn, end - turn);
+    call(loop_, job, streams_at(job, turn), next.streams, turn, end - turn, average_at(job, turn));
   }
 
   /// [begin, end) counts the elements of the rows that are present. Both ends move down to a block
@@ -127,19 +129,18 @@ class Updater {
     }
 
     const Streams ahead = job.walks || is_lazy(job) ? at : streams_ahead(job, tile, at);
+    const Stream average = job.average ? average_stage_.open(job.average_array(), tile) : Stream{};
     if (loop_) {
-      call(loop_, job, at, ahead, tile.first, tile.count);
+      call(loop_, job, at, ahead, tile.first, tile.count, average);
     } else {
       run_decoded(job, tile, at, ahead);
-    }
-    if (job.average) {  // From the weights as they were stored, which are still in the cache.
-      const Array average = job.average_array();
-      loops_.average[job.formats[kWeight]](at.of[kWeight], tile.count,
-                                           average_stage_.open(average, tile),
-                                           scalars_[job.scalars].average_gain);
-      average_stage_.close(average, tile);
+      if (job.average) {
+        loops_.average[job.formats[kWeight]](at.of[kWeight], tile.count, average,
+                                             scalars_[job.scalars].average_gain);
+      }
     }
 
+    if (job.average) average_stage_.close(job.average_array(), tile);
     for (std::size_t i = kWeight; i < job.operands; ++i) stages_[i].close(job.array(i), tile);
   }
 
@@ -161,7 +162,7 @@ class Updater {
       plain.of[i] = ahead.of[i] = {values_[i].bytes};
     }
     call(loops_.update[job.rule][fused::All::kId<fused::Float32>], job, plain, ahead, tile.first,
-         tile.count);
+         tile.count, {});
     for (std::uint8_t i = kWeight; i < job.operands; ++i) {
       if (is_plain(job.formats[i])) continue;
       if (is_lazy(job) && format::kSizes[job.formats[i]].scale) {

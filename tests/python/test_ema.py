@@ -234,7 +234,6 @@ def sharded_job(rank, world, folder):
         torch.testing.assert_close(go_on(*sharded), go_on(*alone))
         path = folder / kind.__name__
         save(dict(zip("mo", get_state_dict(*sharded), strict=True)), checkpoint_id=path)
-        getattr(resumed[1], "train", int)()
         state = dict(zip("mo", get_state_dict(*resumed), strict=True))
         load(state, checkpoint_id=path)
         set_state_dict(*resumed, model_state_dict=state["m"], optim_state_dict=state["o"])

@@ -42,7 +42,6 @@ def run_case(case: Case, seconds: float, *, torch_only: bool) -> Iterator[str]:
     _, growth = memory.cost_of(optimizer.step)
     name, peer = _pytorch(case.workload)
     result = compare(optimizer.step, peer, seconds)
-    yield (
-        f"| {case.title} | {result.ours:.4g} | {name} | {result.other:.4g} | {result} "
-        f"| {max(growth - size, 0) / size:.0%} |"  # The momentum is as large as the weights.
-    )
+    # The momentum is as large as the weights. A small step reuses memory that was resident before.
+    other = f"{(growth - size) / size:.0%}" if "gpt2" in case.workload else ""
+    yield f"| {case.title} | {result.ours:.4g} | {name} | {result.other:.4g} | {result} | {other} |"

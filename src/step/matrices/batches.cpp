@@ -1,6 +1,7 @@
 #include "step/matrices/batches.h"
 
 #include <algorithm>
+#include <bit>
 #include <tuple>
 
 namespace stepwell::stepping {
@@ -9,7 +10,7 @@ namespace {
 /// The scratch memory that a batch may take, unless one weight for each process needs more. On a
 /// CPU it should stay in the cache. A GPU needs enough work for each launch, within a share of the
 /// weights' own size.
-constexpr std::int64_t kCpuScratchBytes = 4 << 20;
+constexpr std::int64_t kCpuScratchBytes = 8 << 20;
 constexpr std::int64_t kMinGpuScratchBytes = 16 << 20;
 constexpr std::int64_t kMaxGpuScratchBytes = 256 << 20;
 constexpr double kGpuScratchBytesPerWeight = 0.5;
@@ -87,7 +88,9 @@ std::int64_t capacity_of(const MatrixBatch& batch, double weights_in_all) {
                                   : kCpuScratchBytes;
   const std::int64_t each =
       batch.team.size * batch.kind.bytes() + NewtonSchulz::work_bytes(batch.kind, 1);
-  return std::max<std::int64_t>(1, budget / each);
+  // Threads take whole matrices, so a power of two keeps them all busy.
+  return static_cast<std::int64_t>(
+      std::bit_floor(static_cast<std::uint64_t>(std::max(budget, each) / each)));
 }
 
 }  // namespace

@@ -53,16 +53,19 @@ void NewtonSchulz::run(std::byte* matrices, std::int64_t count, std::byte* work)
   }
 }
 
+bool NewtonSchulz::is_rough() const {
+  return kind_.dtype == DType::bfloat16 ||
+         (kind_.dtype == DType::float32 && !products_.float32_is_exact);
+}
+
 /// With the default coefficients it is 2 in bf16 and 6 in fp32. At 3 in bf16, the error on
 /// ill-conditioned matrices is more than twice that of the plain form.
 int NewtonSchulz::iterations_per_factor() const {
   // Each further one saves two products with X, and costs three more of the squares.
   if (2 * std::max(kind_.rows, kind_.columns) <= 3 * kind_.short_side()) return 1;
-  const bool is_rough = kind_.dtype == DType::bfloat16 ||
-                        (kind_.dtype == DType::float32 && !products_.float32_is_exact);
   const double growth = std::max(2.0, settings_.ns_coefficients[0] * settings_.ns_coefficients[0]);
   int iterations = 1;
-  for (double error = is_rough ? 0x1p-9 : 0x1p-24; (error *= growth) <= 0x1p-5;) ++iterations;
+  for (double error = is_rough() ? 0x1p-9 : 0x1p-24; (error *= growth) <= 0x1p-5;) ++iterations;
   return iterations;
 }
 
@@ -76,19 +79,23 @@ void NewtonSchulz::iterate(int iterations, const Operand& from, const Operand& t
     multiply(to, is_tall ? from : factor, is_tall ? factor.transposed() : from, 1, &from, beta);
   };
 
+  // An iteration's factor is Z + rest. Putting a on Z's diagonal spares the products an addend, but
+  // in bf16 it would round away too much of Z.
+  const double rest = is_rough() ? a : 0;
   multiply(r, wide, wide.transposed());
   for (int i = 0; i < iterations; ++i) {
-    multiply(z, r, r, c, &r, b);  // This iteration's factor is a + Z.
-    if (iterations == 1) return multiply_x(z, a);
-    if (i + 1 < iterations) {  // R = (a + Z) R (a + Z)
-      multiply(spare, r, z, 1, &r, a);
-      multiply(r, z, spare, 1, &spare, a);
+    multiply(z, r, r, c, &r, b);
+    if (!is_rough()) add_to_diagonals(z, a);
+    if (iterations == 1) return multiply_x(z, rest);
+    if (i + 1 < iterations) {  // R = factor * R * factor
+      multiply(spare, r, z, 1, &r, rest);
+      multiply(r, z, spare, 1, &spare, rest);
     }
     if (i == 0) {
-      add_to_diagonals(z, a);
+      if (is_rough()) add_to_diagonals(z, a);
       std::swap(q, z);
     } else {
-      multiply(spare, z, q, 1, &q, a);
+      multiply(spare, z, q, 1, &q, rest);
       std::swap(q, spare);
     }
   }

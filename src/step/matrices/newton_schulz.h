@@ -46,6 +46,8 @@ class NewtonSchulz {
     Operand transposed() const;
   };
 
+  /// Whether the products keep only about as many bits as bf16.
+  bool is_rough() const;
   int iterations_per_factor() const;
   void iterate(int iterations, const Operand& from, const Operand& to,
                std::array<Operand, 4> squares) const;
