@@ -1,8 +1,9 @@
 #include "cuda/batch.h"
 
 #include <algorithm>
+#include <optional>
 
-#include "cuda/kernels.h"
+#include "cuda/assign.h"
 #include "stepwell/error.h"
 
 namespace stepwell::cuda {
@@ -16,36 +17,9 @@ constexpr std::int64_t kFullGrid = 4096;
 /// long after the others.
 constexpr std::int64_t kMaxUpdateTiles = 8;
 
+constexpr std::size_t kControlBytes = (sizeof(Control) + 15) / 16 * 16;
+
 constexpr std::int64_t divide_up(std::int64_t a, std::int64_t b) { return (a + b - 1) / b; }
-
-/// The kernel that updates a job, and how many of that kernel's tiles the job has.
-struct Assignment {
-  std::size_t kernel;
-  std::int64_t tiles;
-};
-
-template <class Shape>
-Assignment general(const Job& job, const Sparse* sparse) {
-  return {Singles::kId<Update<Shape>>, Update<Shape>::tiles(job, sparse)};
-}
-
-Assignment assign(const Job& job, const Sparse* sparse) {
-  if (job.formats[kWeight] == format::kId<format::F64>) {
-    return general<GeneralShape<double>>(job, sparse);
-  }
-  Assignment found = general<GeneralShape<float>>(job, sparse);
-  if (sparse || job.paths.offset) return found;
-  const auto operands =
-      static_cast<std::size_t>(std::ranges::find(job.formats, kAbsent) - job.formats);
-  fused::All::for_each([&]<class Formats>() {
-    if (!format::fuses<Formats>(job.formats, operands)) return;
-    rule::All::for_each([&]<class Rule>() {
-      if (job.rule != rule::All::kId<Rule> || !fused::kOccurs<Rule, Formats>) return;
-      found = {kFusedId<Rule, Formats>, Update<FusedShape<Rule, Formats>>::tiles(job, nullptr)};
-    });
-  });
-  return found;
-}
 
 /// Hands out consecutive pieces of memory. Without a base it only adds up their sizes.
 class ScratchLayout {
@@ -110,27 +84,46 @@ void Batch::add(Job job, bool outside_norm) {
 /// The table and its scratch memory on the GPU, with the rows of sparse gradients summed.
 class Batch::Upload {
  public:
-  explicit Upload(Batch& batch) : batch_(batch), memory_(batch.queue_, finish_table()) {
-    Control& control = batch.control();
-    const Control before = control;
-    place_scratch(memory_.data());
-    Control* const there = this->control();
-    if (!control.shared_squares) control.shared_squares = &there->squares;
-    if (!control.status) control.status = &there->own_status;
-    runtime().upload(batch.queue_, memory_.data(), batch.table_.data(), batch.table_.bytes());
-    squares_ = control.shared_squares;
-    control = before;
+  explicit Upload(Batch& batch) : batch_(batch) {
+    const Queue queue = batch.queue_;
+    const std::size_t bytes = finish_table();
+    if (runtime().capturing(queue)) {
+      memory_ = graphs_own_.emplace(queue, bytes).data();
+    } else {
+      ResidentMemory& resident = batch.resident_[queue.device];
+      memory_ = resident.begin_turn(queue, bytes);
+      turn_.reset(&resident);
+    }
+    place_scratch(memory_);
+    send(batch.table_.bytes());
     for (const Ref<Job> job : batch.sparse_jobs_) sum_rows(batch.table_[job].sparse);
   }
 
+  /// Sends the Control alone, or else the whole table.
+  void send(std::size_t bytes) {
+    Control& own = batch_.control();
+    const Control before = own;
+    if (!own.shared_squares) own.shared_squares = &control()->squares;
+    if (!own.status) own.status = &control()->own_status;
+    // Kernels write to the Control, so it is always sent. Elsewhere they write only the targets of
+    // inputs, anew in each call; and the inputs come last, so that a change in them sends all.
+    if (turn_ && bytes > kControlBytes) {
+      turn_->send({batch_.table_.data(), bytes}, kControlBytes);
+    } else {
+      runtime().upload(batch_.queue_, memory_, batch_.table_.data(), bytes);
+    }
+    squares_ = own.shared_squares;
+    own = before;
+  }
+
   /// Its address on the GPU.
-  Control* control() const { return reinterpret_cast<Control*>(memory_.data()); }
+  Control* control() const { return reinterpret_cast<Control*>(memory_); }
 
   void launch(std::size_t kernel, const Line& line, std::int64_t blocks,
               std::int64_t tiles_per_block = 0, std::uint32_t subject = 0) const {
     if (blocks == 0) return;
     runtime().launch(batch_.queue_, kernel,
-                     {memory_.data(), blocks, tiles_per_block, line.placed, subject});
+                     {memory_, blocks, tiles_per_block, line.placed, subject});
   }
 
   /// Returns where the total will be.
@@ -146,7 +139,6 @@ class Batch::Upload {
   /// Appends the lists that kernels walk. Returns the bytes of the table and its scratch memory.
   std::size_t finish_table() {
     const auto place = [&](Line& line) {
-      if (line.placed.first.offset) return;
       line.entries.push_back({line.tiles, {}});
       line.placed = batch_.table_.append(std::span<const Entry>(line.entries));
       line.entries.pop_back();
@@ -190,18 +182,27 @@ class Batch::Upload {
     const auto blocks = [](std::int64_t n) { return std::min(divide_up(n, kThreads), kFullGrid); };
     launch(Singles::kId<ListRows>, {}, blocks(sparse.count), 0, ref.offset);
     runtime().sort_rows(batch_.queue_, sparse);
-    launch(Singles::kId<SumRows>, {}, blocks(sparse.count * sparse.width), 0, ref.offset);
+    launch(Singles::kId<SumRows>, {}, blocks(SumRows::threads(sparse)), 0, ref.offset);
   }
 
+  struct EndTurn {
+    void operator()(ResidentMemory* memory) const { memory->end_turn(); }
+  };
+
   Batch& batch_;
-  Scratch memory_;
+  std::optional<Scratch> graphs_own_;  // The memory is one of these two.
+  std::unique_ptr<ResidentMemory, EndTurn> turn_;
+  std::byte* memory_ = nullptr;
   const SquareSum* squares_ = nullptr;
 };
 
 Batch::Batch() = default;
 Batch::~Batch() = default;
 
-void Batch::upload() { upload_ = std::make_unique<Upload>(*this); }
+void Batch::upload() {
+  if (upload_) return upload_->send(kControlBytes);
+  upload_ = std::make_unique<Upload>(*this);
+}
 
 const SquareSum* Batch::measure() const { return upload_->measure(); }
 

@@ -2,12 +2,13 @@
 #pragma once
 
 #include <cstring>
+#include <map>
 #include <memory>
 #include <span>
 #include <vector>
 
 #include "cuda/descriptors.h"
-#include "cuda/runtime.h"
+#include "cuda/resident.h"
 
 namespace stepwell::cuda {
 
@@ -19,8 +20,12 @@ class DescriptorTable {
   template <class T>
   List<T> append(std::span<const T> records) {
     const List<T> list{{reserve(records.size_bytes())}, static_cast<std::uint32_t>(records.size())};
-    if (!records.empty())
-      std::memcpy(data() + list.first.offset, records.data(), records.size_bytes());
+    T* const copies = reinterpret_cast<T*>(data() + list.first.offset);
+    if (!records.empty()) std::memcpy(copies, records.data(), records.size_bytes());
+#if __has_builtin(__builtin_clear_padding)
+    // Stray bytes there would make an unchanged table look changed.
+    for (T& copy : std::span(copies, records.size())) __builtin_clear_padding(&copy);
+#endif
     return list;
   }
 
@@ -63,8 +68,8 @@ class Batch {
   void add(Job job, bool outside_norm);
 
   /// Allocates scratch memory, sends the table, and sums the rows of sparse gradients.
+  /// A second call sends only `control()`, of which nothing but the verdict's inputs may change.
   void upload();
-  bool is_uploaded() const { return upload_ != nullptr; }
 
   /// Queues the sum of the squared gradients, and returns where on the GPU it will be. Without this
   /// call, the verdict rests on `control().squares`.
@@ -77,7 +82,7 @@ class Batch {
   /// Queues the verdict and the update.
   void update() const;
 
-  /// Frees the scratch memory once the queued work has run.
+  /// Frees the scratch memory for other calls, once the queued work has run.
   void release() noexcept;
 
  private:
@@ -96,8 +101,9 @@ class Batch {
   DescriptorTable table_;
   std::vector<Input> inputs_;
   std::vector<Ref<Job>> sparse_jobs_;
-  Line norm_;                  // It has every job.
-  std::vector<Line> updates_;  // By kernel.
+  Line norm_;                               // It has every job.
+  std::vector<Line> updates_;               // By kernel.
+  std::map<int, ResidentMemory> resident_;  // By device.
   std::unique_ptr<Upload> upload_;
 };
 

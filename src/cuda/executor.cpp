@@ -19,16 +19,15 @@ void Executor::bind(const plan::Plan& plan, plan::HostNumbers& host) {
   plan_ = &plan;
   host_ = &host;
   batch_.begin(queue_, reports_.mailbox(queue_.device));
-  const plan::Job* previous = nullptr;
-  Ref<Schedule> schedule;
-  for (const plan::Job& job :
-       plan.jobs_on({DeviceType::cuda, static_cast<std::int8_t>(queue_.device)})) {
-    if (!previous || previous->schedule != job.schedule) {
-      schedule = add_schedule(plan.schedules[job.schedule]);
-    }
-    add_job(job, schedule);
-    previous = &job;
+  has_verdict_inputs_ = false;
+  const auto jobs = plan.jobs_on({DeviceType::cuda, static_cast<std::int8_t>(queue_.device)});
+  // Settings change at most steps, and jobs seldom. With the settings first, only they are sent.
+  schedules_.assign(plan.schedules.size(), {});
+  for (const plan::Job& job : jobs) {
+    Ref<Schedule>& schedule = schedules_[job.schedule];
+    if (!schedule.offset) schedule = add_schedule(plan.schedules[job.schedule]);
   }
+  for (const plan::Job& job : jobs) add_job(job, schedules_[job.schedule]);
 }
 
 Ref<Schedule> Executor::add_schedule(const plan::Schedule& planned) {
@@ -141,6 +140,7 @@ Ref<Sparse> Executor::add_sparse(const plan::Job& job) {
 }
 
 void Executor::set_verdict_inputs(const plan::Verdict& verdict) {
+  has_verdict_inputs_ = true;
   Control& control = batch_.control();
   control.policy = verdict.policy;
   control.squares = verdict.squares;
@@ -167,12 +167,11 @@ rule::SquareSum Executor::measure() {
     runtime().download(queue_, &fault, outcome, sizeof fault);
     reports_.raise(*plan_->call, fault);
   }
-  batch_.release();  // The facts are not in this copy of the descriptors yet.
   return total;
 }
 
 void Executor::reserve(const plan::Verdict& verdict) {
-  if (batch_.is_uploaded()) return;  // By a StreamDecider.
+  if (has_verdict_inputs_) return;  // From a StreamDecider, which has also sent them.
   set_verdict_inputs(verdict);
   batch_.upload();
 }

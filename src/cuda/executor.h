@@ -4,6 +4,7 @@
 
 #include <optional>
 #include <span>
+#include <vector>
 
 #include "cuda/batch.h"
 #include "cuda/reports.h"
@@ -50,6 +51,8 @@ class Executor final : public plan::Executor {
   Queue queue_;
   const plan::Plan* plan_ = nullptr;
   plan::HostNumbers* host_ = nullptr;
+  std::vector<Ref<Schedule>> schedules_;  // By number in the plan.
+  bool has_verdict_inputs_ = false;
   Batch batch_;
 };
 

@@ -13,30 +13,47 @@ namespace stepwell::cuda {
 
 namespace fused {
 using namespace format;
-/// The combinations with a kernel of their own for each rule. The rest take a general one.
-using All =
-    TypeList<Fused<F32, F32, F32>, Fused<Split, Nearest<Bf16>, F32>,
-             Fused<Tracked<Fp16>, Nearest<Fp16>, F32>, Fused<Mastered<Bf16>, Nearest<Bf16>, F32>,
-             Fused<Mastered<Fp16>, Nearest<Fp16>, F32>,
-             Fused<Stochastic<Bf16>, Nearest<Bf16>, Stochastic<Bf16>>,
-             Fused<Stochastic<Bf16>, Nearest<Bf16>, Block8<false>>>;
+/// Each of these has a kernel for every rule that can have it.
+using ForEveryRule = TypeList<Fused<F32, F32, F32>, Fused<Split, Nearest<Bf16>, F32>,
+                              Fused<Stochastic<Bf16>, Nearest<Bf16>, Stochastic<Bf16>>,
+                              Fused<Stochastic<Bf16>, Nearest<Bf16>, Block8<false>>>;
 
-/// Whether a job can have this rule with these formats. Only then is a kernel compiled, as each
-/// takes nvcc seconds.
+/// The merged operators keep their masters so, and their rules are Adam and momentum.
+using ForAdamAndMomentum =
+    TypeList<Fused<Mastered<Bf16>, Nearest<Bf16>, F32>, Fused<Mastered<Fp16>, Nearest<Fp16>, F32>>;
+
+using ForAdam =
+    TypeList<Fused<F32, F32, Stochastic<Bf16>>, Fused<F32, F32, Block8<false>>,
+             Fused<Split, Nearest<Bf16>, Stochastic<Bf16>>,
+             Fused<Split, Nearest<Bf16>, Block8<false>>, Fused<Split, F32, F32>,
+             Fused<Stochastic<Bf16>, Nearest<Bf16>, F32>, Fused<Tracked<Fp16>, Nearest<Fp16>, F32>>;
+
+using All = decltype(ForEveryRule{} | ForAdamAndMomentum{} | ForAdam{});
+
+template <class T, class... Listed>
+constexpr bool is_in(TypeList<Listed...>) {
+  return (std::is_same_v<T, Listed> || ...);
+}
+
+/// Whether this rule and these formats have a kernel of their own. One for each of the several
+/// hundred pairs would take nvcc minutes, so the others share that of ContiguousShape.
 template <class Rule, class Formats>
-inline constexpr bool kOccurs = [] {
-  using W = typename Formats::Weight;
-  if (std::is_same_v<W, Mastered<Bf16>> || std::is_same_v<W, Mastered<Fp16>>) {
-    // Only the merged operators store weights so.
-    return std::is_same_v<Rule, rule::Momentum> || std::is_same_v<Rule, rule::Adam>;
-  }
-  return rule::kAllCompact<Rule> || std::is_same_v<typename Formats::Moment, F32>;
+inline constexpr bool kHasKernel = [] {
+  if (std::is_same_v<Rule, rule::Adam>) return true;
+  if (is_in<Formats>(ForAdamAndMomentum{})) return std::is_same_v<Rule, rule::Momentum>;
+  // Its weight is a matrix in scratch memory, which has neither a master nor random rounding.
+  if (std::is_same_v<Rule, rule::MuonDirection>)
+    return std::is_same_v<Formats, Fused<F32, F32, F32>>;
+  using Moment = typename Formats::Moment;
+  // A rule without moments needs only one kernel for both kinds of compact state.
+  if (Rule::kState.empty() && Scaled<Moment>) return false;
+  return is_in<Formats>(ForEveryRule{}) && (rule::kAllCompact<Rule> || std::is_same_v<Moment, F32>);
 }();
 }  // namespace fused
 
-using Singles =
-    TypeList<ListRows, SumRows, Norm, Total, Prepare, Convert, Average, MatrixSquares, MatrixScale,
-             MatrixDiagonals, Update<GeneralShape<float>>, Update<GeneralShape<double>>>;
+using Singles = TypeList<ListRows, SumRows, Norm, Total, Prepare, Convert, Average, MatrixSquares,
+                         MatrixScale, MatrixDiagonals, Update<ContiguousShape>,
+                         Update<GeneralShape<float>>, Update<GeneralShape<double>>>;
 
 template <class Rule, class Formats>
 inline constexpr std::size_t kFusedId =
@@ -51,7 +68,7 @@ void for_each_kernel(Visit visit) {
       [&]<class Kernel>() { visit.template operator()<Kernel>(Singles::kId<Kernel>); });
   rule::All::for_each([&]<class Rule>() {
     fused::All::for_each([&]<class Formats>() {
-      if constexpr (fused::kOccurs<Rule, Formats>) {
+      if constexpr (fused::kHasKernel<Rule, Formats>) {
         visit.template operator()<Update<FusedShape<Rule, Formats>>>(kFusedId<Rule, Formats>);
       }
     });

@@ -12,35 +12,26 @@ STEPWELL_INLINE std::int64_t find_row(const Sparse& sparse, std::uint64_t row) {
   return partition_point(sparse.count, [&](std::int64_t i) { return sparse.sorted_rows[i] < row; });
 }
 
-/// Finds an array's elements in memory: along strides, or among the summed rows of a sparse
-/// gradient.
+/// Finds an array's elements in memory, along its strides.
 struct Path {
   const Axis* axes = nullptr;
   std::uint32_t rank = 0;
-  const Sparse* sparse = nullptr;  // The array is its sums.
 
   STEPWELL_INLINE static Path of(const Launch& launch, List<Axis> list) {
     return {launch.address(list.first), list.count};
   }
 
-  STEPWELL_INLINE bool contiguous() const { return rank == 0 && !sparse; }
+  STEPWELL_INLINE bool contiguous() const { return rank == 0; }
 
-  /// False for an element of a row that a sparse gradient lacks.
-  STEPWELL_INLINE bool locate(std::int64_t element, std::int64_t& offset) const {
-    if (sparse) {
-      const std::int64_t row = element / sparse->width;
-      const std::int64_t at = find_row(*sparse, static_cast<std::uint64_t>(row));
-      offset = element + (at - row) * sparse->width;
-      return at < sparse->count && sparse->sorted_rows[at] == static_cast<std::uint64_t>(row);
-    }
-    offset = rank == 0 ? element : 0;
+  STEPWELL_INLINE std::int64_t offset_of(std::int64_t element) const {
+    std::int64_t offset = rank == 0 ? element : 0;
     STEPWELL_KEEP_LOOP
     for (std::uint32_t axis = 0; axis < rank; ++axis) {
       const std::int64_t rest = element / axes[axis].size;
       offset += (element - rest * axes[axis].size) * axes[axis].stride;
       element = rest;
     }
-    return true;
+    return offset;
   }
 };
 
@@ -158,8 +149,7 @@ class Raw {
     Raw<kWidth, kMaxBytes> before = *this;
     STEPWELL_KEEP_LOOP
     for (int i = place.begin; i < place.end; ++i) {
-      std::int64_t offset = 0;
-      if (!path.locate(place.first + i, offset)) continue;
+      const std::int64_t offset = path.offset_of(place.first + i);
       Stored& element = *in_global_memory<Stored>(array + offset * std::int64_t{sizeof(Stored)});
       U value = kLoad ? U{element} : U{0};
       STEPWELL_UNROLL

@@ -41,7 +41,7 @@ class Prepare {
       if (thread != 0) return;
       control.fault = first_fault(control, shared);
       if (!only_checks) decide(control);
-      if (only_checks && control.fault.found()) control.shared_squares->small = -INFINITY;
+      if (only_checks && control.fault.found()) control.shared_squares->small = -double{INFINITY};
     });
     if (only_checks || control.skipped) return;
     block.threads([&](int thread) {

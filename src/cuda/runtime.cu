@@ -55,6 +55,22 @@ class CudaRuntime final : public Runtime {
     sort_rows_with_cub(queue, sparse);
   }
 
+  Event* new_event(int device) override {
+    const BesideCapture allowed(device);
+    cudaEvent_t event = nullptr;
+    check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "creating an event");
+    return reinterpret_cast<Event*>(event);
+  }
+
+  void record(Queue queue, Event* event) noexcept override {
+    free_with(queue.device, [&] { return cudaEventRecord(handle_of(event), stream_of(queue)); });
+  }
+
+  void wait_for(Queue queue, Event* event) override {
+    const OnDevice current(queue.device);
+    check(cudaStreamWaitEvent(stream_of(queue), handle_of(event), 0), "ordering two steps");
+  }
+
   bool capturing(Queue queue) override {
     const OnDevice current(queue.device);
     cudaStreamCaptureStatus status{};
@@ -99,7 +115,18 @@ class CudaRuntime final : public Runtime {
     free_with(device, [&] { return cudaFree(memory); });
   }
 
+  void release_after(int device, Event* event, std::byte* memory) noexcept override {
+    free_with(device, [&] {
+      // cudaFree() does not wait for the users of memory that is from a pool.
+      const cudaError_t waited = cudaEventSynchronize(handle_of(event));
+      cudaEventDestroy(handle_of(event));
+      return waited == cudaSuccess && memory ? cudaFree(memory) : waited;
+    });
+  }
+
  private:
+  static cudaEvent_t handle_of(Event* event) { return reinterpret_cast<cudaEvent_t>(event); }
+
   /// Freeing happens in destructors, so its failure is kept for the next allocation to throw.
   template <class Free>
   void free_with(int device, Free free) noexcept {

@@ -7,6 +7,7 @@
 
 namespace stepwell::cuda {
 
+struct Event;
 struct Launch;
 struct Mailbox;
 struct Sparse;
@@ -31,6 +32,14 @@ class Runtime {
   /// From the given rows and positions to the sorted ones, keeping the order of equal rows.
   virtual void sort_rows(Queue queue, const Sparse& sparse) = 0;
 
+  // These order work across streams. They never wait, but must not be captured.
+
+  virtual Event* new_event(int device) = 0;
+  /// Makes the event stand for all that is queued on the stream so far.
+  virtual void record(Queue queue, Event* event) noexcept = 0;
+  /// The stream's later work starts after that of the event, if it has been recorded.
+  virtual void wait_for(Queue queue, Event* event) = 0;
+
   virtual bool capturing(Queue queue) = 0;
   /// Zeroed, and never freed: a graph may write to it for as long as the process lives.
   virtual Mailbox* new_mailbox(int device) = 0;
@@ -43,6 +52,9 @@ class Runtime {
   /// Lasting memory, with the bytes of `initial`, or zeros where that is null.
   virtual std::byte* keep(int device, std::size_t bytes, const std::byte* initial) = 0;
   virtual void drop(int device, std::byte* memory) noexcept = 0;
+  /// Frees an event and, after its work, memory from allocate() or null. It needs no stream, as the
+  /// caller may have destroyed the one that it used.
+  virtual void release_after(int device, Event* event, std::byte* memory) noexcept = 0;
 };
 
 /// Null in a build without nvcc.

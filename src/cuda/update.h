@@ -20,10 +20,11 @@ struct FusedShape {
   template <std::size_t kIndex>
   using Moment = Only<format::MomentFormat<Rule, Formats, kIndex>>;
   static constexpr bool kGeneral = false;
-  static constexpr int kWidth = 16 / sizeof(typename Formats::Weight::Stored);
+  static constexpr int kWidth =
+      std::is_same_v<Formats, format::Fused<format::F32, format::F32, format::F32>> ? 4 : 8;
 };
 
-/// Everything else: any rule, format, strides or rows, chosen at run time.
+/// Any rule, format, strides or rows, chosen at run time.
 template <class T>
 struct GeneralShape;
 
@@ -58,6 +59,12 @@ struct GeneralShape<double> {
   static constexpr int kWidth = 2;
 };
 
+/// Any rule and formats of float, on contiguous tensors. All threads of a block take the same
+/// branches, and the loads of all operands still overlap.
+struct ContiguousShape : GeneralShape<float> {
+  static constexpr bool kGeneral = false;
+};
+
 template <class Shape>
 class Update {
  public:
@@ -67,7 +74,8 @@ class Update {
 
   /// The most units that one row can touch.
   STEPWELL_INLINE static std::int64_t units_per_row(const Sparse& sparse) {
-    return (sparse.width + kUnit - 2) / kUnit + 1;
+    return sparse.width % kUnit == 0 ? sparse.width / kUnit
+                                     : (sparse.width + kUnit - 2) / kUnit + 1;
   }
 
   /// A lazy job has work for the rows of its gradient, however large the weight.
@@ -83,8 +91,8 @@ class Update {
     if (launch.control().skipped) return;
     for_each_piece(launch, block.index(), [&](const Job& found, std::int64_t at, std::int64_t end) {
       // In registers where there is room: a load of these would queue behind the elements' loads.
-      const Held<Job> job = found;
-      const Held<Prepared> prepared = launch.control().prepared[job.number];
+      const Held<Job, kHasOneRule> job = found;
+      const Held<Prepared, kHasOneRule> prepared = launch.control().prepared[job.number];
       STEPWELL_KEEP_LOOP
       for (; at < end; ++at) {
         block.template teams<!Shape::kGeneral>([&](auto& team) {
@@ -92,7 +100,7 @@ class Update {
           if constexpr (Shape::kGeneral) {
             run_general(launch, job, prepared, slot, team);
           } else {
-            run_unit(launch, job, prepared, slot, 0, job.size, team);
+            run_unit(launch, job, prepared, slot, 0, job.size, kAnyRow, team);
           }
         });
       }
@@ -101,8 +109,11 @@ class Update {
 
  private:
   using T = typename Shape::Value;
-  template <class Record>
-  using Held = std::conditional_t<Shape::kGeneral, const Record&, Record>;
+  static constexpr bool kHasOneRule = Shape::Rules::kSize == 1;
+  static constexpr std::int64_t kAnyRow = -1;
+  template <class Record, bool kHasRoom>
+  using Held = std::conditional_t<kHasRoom, Record, const Record&>;
+  using GradPack = Pack<typename Shape::Grad, T, kWidth>;
   using WeightPack = Pack<typename Shape::Weight, T, kWidth>;
   template <std::size_t kIndex>
   using MomentPack = Pack<typename Shape::template Moment<kIndex>, T, kWidth>;
@@ -137,9 +148,10 @@ class Update {
     if (from + length <= unit * kUnit) return;
     STEPWELL_KEEP_LOOP
     while (from < job.size && from < (unit + 1) * kUnit) {
-      run_unit(launch, job, prepared, unit, from, from + length, team);
-      if (lazy) at = find_row(*lazy, lazy->sorted_rows[at] + 1);
-      from = lazy ? start_of(at) : job.size;
+      run_unit(launch, job, prepared, unit, from, from + length, lazy ? at : kAnyRow, team);
+      if (!lazy || from + length >= (unit + 1) * kUnit) return;
+      at = find_row(*lazy, lazy->sorted_rows[at] + 1);
+      from = start_of(at);
     }
   }
 
@@ -150,9 +162,35 @@ class Update {
         result.main = Path::of(launch, launch[job.paths].main[operand]);
         if (operand == kWeight) result.extra = Path::of(launch, launch[job.paths].master);
       }
-      if (operand == kGrad && job.sparse.offset) result.main.sparse = &launch[job.sparse];
     }
     return result;
+  }
+
+  /// A pack of a sparse gradient comes row by row from the sums, and so usually in one piece.
+  STEPWELL_INLINE static void fetch_gradient(const Launch& launch, const Job& job,
+                                             const Place& place, std::int64_t sorted_row,
+                                             GradPack& grad) {
+    const Array whole = array(launch, job, kGrad);
+    STEPWELL_KEEP_LOOP
+    for (Place piece = place; piece.begin < place.end; piece.begin = piece.end) {
+      Array source = whole;
+      if (job.sparse.offset) {
+        const Sparse& sparse = launch[job.sparse];
+        std::int64_t at = sorted_row, row = 0;
+        if (sorted_row == kAnyRow) {
+          row = (place.first + piece.begin) / sparse.width;
+          at = find_row(sparse, static_cast<std::uint64_t>(row));
+          const std::int64_t row_end = (row + 1) * sparse.width - place.first;
+          piece.end = static_cast<int>(clamped<std::int64_t>(row_end, 0, place.end));
+          if (at == sparse.count || sparse.sorted_rows[at] != static_cast<std::uint64_t>(row))
+            continue;
+        } else {
+          row = static_cast<std::int64_t>(sparse.sorted_rows[at]);
+        }
+        source.stream.main += (at - row) * sparse.width * std::int64_t{sizeof(T)};
+      }
+      grad.fetch(source, piece);
+    }
   }
 
   /// A pack for each buffer from number k on, in that buffer's own formats.
@@ -168,33 +206,41 @@ class Update {
     }
   };
 
-  /// Updates the unit's share of the elements [from, to).
+  /// Updates the unit's share of the elements [from, to). If those are one row of a sparse
+  /// gradient, `sorted_row` may give its position among the sorted ones.
   template <class Team>
   STEPWELL_INLINE static void run_unit(const Launch& launch, const Job& job,
                                        const Prepared& prepared, std::int64_t unit,
-                                       std::int64_t from, std::int64_t to, Team& team) {
+                                       std::int64_t from, std::int64_t to, std::int64_t sorted_row,
+                                       Team& team) {
     const std::uint32_t key = prepared.draw_key;
     const auto place_of = [&](int member) {
       return Place::within<kWidth>(unit * kUnit + member * kWidth, from, to, job.size);
     };
-    team.exchange([&](int member) { return compute(launch, job, prepared, place_of(member)); },
-                  [&](int member, const State& state) {
-                    const Place place = place_of(member);
-                    WeightPack::store(array(launch, job, kWeight), state.weights, key, place,
-                                      kWeight, 0);
-                    rule::for_each_constant<kMaxMoments>([&]<std::size_t k>() {
-                      MomentPack<k>::store(array(launch, job, kFirstMoment + k), state.moments[k],
-                                           key, place, kFirstMoment + k, state.tops[k]);
-                    });
-                  });
+    team.exchange(
+        [&](int member) { return compute(launch, job, prepared, place_of(member), sorted_row); },
+        [&](int member, const State& state) {
+          const Place place = place_of(member);
+          WeightPack::store(array(launch, job, kWeight), state.weights, key, place, kWeight, 0);
+          rule::for_each_constant<kMaxMoments>([&]<std::size_t k>() {
+            MomentPack<k>::store(array(launch, job, kFirstMoment + k), state.moments[k], key, place,
+                                 kFirstMoment + k, state.tops[k]);
+          });
+        });
   }
 
-  STEPWELL_INLINE static State compute(const Launch& launch, const Job& job,
-                                       const Prepared& prepared, const Place& place) {
-    Pack<typename Shape::Grad, T, kWidth> grad;
+  STEPWELL_INLINE static State compute(const Launch& launch, const Job& found,
+                                       const Prepared& prepared, const Place& place,
+                                       [[maybe_unused]] std::int64_t sorted_row) {
+    const Held<Job, !Shape::kGeneral> job = found;  // So that it is loaded before the elements.
+    GradPack grad;
     WeightPack weight;
     MomentPacks<> moments;
-    grad.fetch(array(launch, job, kGrad), place);
+    if constexpr (Shape::kGeneral) {
+      fetch_gradient(launch, job, place, sorted_row, grad);
+    } else {
+      grad.fetch(array(launch, job, kGrad), place);
+    }
     weight.fetch(array(launch, job, kWeight), place);
     moments.for_each(
         [&](int k, auto& pack) { pack.fetch(array(launch, job, kFirstMoment + k), place); });
@@ -207,7 +253,7 @@ class Update {
         [&](int k, auto& pack) { pack.decode(job.formats[kFirstMoment + k], state.moments[k]); });
 
     Shape::Rules::for_each([&]<class Rule>() {
-      if (!Shape::kGeneral || job.rule == rule::All::kId<Rule>) {
+      if (kHasOneRule || job.rule == rule::All::kId<Rule>) {
         apply<Rule>(prepared, grads, place, state);
       }
     });

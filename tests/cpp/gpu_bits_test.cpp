@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "cases.h"
+#include "cuda/kernels.h"
 #include "gpu_support.h"
 
 namespace stepwell::test {
@@ -113,7 +114,8 @@ TEST_P(GpuBits, WithStrides) {
 
 TEST_P(GpuBits, WithSparseRows) {
   static constexpr std::int64_t kCount = 40;
-  static constexpr std::int64_t kShapes[][2] = {{50, 37}, {300, 1}, {9, 128}, {3, 600}, {4, 0}};
+  static constexpr std::int64_t kShapes[][2] = {{50, 37}, {300, 1}, {9, 128},
+                                                {2, 600}, {20, 3},  {4, 0}};
   for (const bool lazy : {false, true}) {
     std::deque<std::vector<std::int32_t>> rows;
     train_every_rule(lazy, [&](Memory& memory, Optimizer& optimizer) {
@@ -138,6 +140,51 @@ TEST_P(GpuBits, WithSparseRows) {
 
 INSTANTIATE_TEST_SUITE_P(Step, GpuBits, testing::ValuesIn(kPrecisions),
                          [](const auto& tested) { return tested.param.name; });
+
+/// Every rule with every kind of weight, gradient and state. docs/gpu.md has the same table.
+TEST_F(SimulatedGpu, EveryModeGetsItsKernelAndTheCpusBits) {
+  using cuda::ContiguousShape, cuda::Singles, cuda::Update;
+  const auto kind_of = [](std::size_t kernel) {
+    if (kernel >= Singles::kSize) return "own";
+    return kernel == Singles::kId<Update<ContiguousShape>> ? "contiguous" : "general";
+  };
+  const auto expected = [](const Rule& rule, const Precision& mode) {
+    const auto* adam = std::get_if<rules::Adam>(&rule);
+    const StateSpec spec = state_spec({rule, mode.master, mode.state}, mode.weight);
+    const bool is_adam = std::holds_alternative<rules::AdamW>(rule) || (adam && !adam->amsgrad);
+    const bool is_plain = mode.grad == mode.weight, is_full = mode.state == none;
+    const bool has_master = mode.master && mode.weight == bfloat16;
+    if (is_adam) {
+      if (is_plain) return mode.weight != float16 || (mode.master && is_full);
+      return has_master && is_full;
+    }
+    if (!is_plain || mode.weight == float16) return false;
+    if (mode.weight == float32 || has_master) return is_full || spec.moment_count == 0;
+    return std::ranges::all_of(std::span(spec.moments).first(spec.moment_count),
+                               [](const MomentSpec& moment) { return moment.dtype != float32; });
+  };
+  for (const Rule& rule : kRules) {
+    for (const DType weight : {float32, bfloat16, float16}) {
+      for (const DType state : {none, bfloat16, int8}) {
+        for (int choice = 0; choice < (weight == float32 ? 1 : 4); ++choice) {
+          const Precision mode{"", weight, choice % 2 ? float32 : weight, choice < 2, state};
+          if (!suits(rule, mode)) continue;
+          SCOPED_TRACE(testing::PrintToString(std::tuple(&rule - kRules, weight, state, choice)));
+          expect_the_cpus_bits([&](Device device) {
+            Memory memory(device);
+            Optimizer optimizer(Group{rule, mode.master, mode.state});
+            optimizer.add(memory.random(weight, 7 * 19, 0.1),
+                          memory.random(mode.grad, 7 * 19, 0.3));
+            for (int step = 0; step < 2; ++step) optimizer.step();
+            return memory.bits(&optimizer);
+          });
+          EXPECT_STREQ(kind_of(simulator_last_kernel()),
+                       expected(rule, mode) ? "own" : "contiguous");
+        }
+      }
+    }
+  }
+}
 
 TEST_F(SimulatedGpu, OperatorsGiveTheCpusBits) {
   for (const DType dtype : {float32, float64, bfloat16, float16}) {

@@ -113,6 +113,14 @@ cudaError_t cudaMallocFromPoolAsync(void** memory, std::size_t bytes, cudaMemPoo
 cudaError_t cudaFree(void* memory) { return release(memory); }
 cudaError_t cudaFreeAsync(void* memory, cudaStream_t) { return release(memory); }
 
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned) {
+  return allocate(reinterpret_cast<void**>(event), 1);
+}
+cudaError_t cudaEventDestroy(cudaEvent_t event) { return release(event); }
+cudaError_t cudaEventRecord(cudaEvent_t, cudaStream_t) { return use_context(); }
+cudaError_t cudaStreamWaitEvent(cudaStream_t, cudaEvent_t, unsigned) { return use_context(); }
+cudaError_t cudaEventSynchronize(cudaEvent_t) { return unsafe_call(); }
+
 cudaError_t cudaMemPoolCreate(cudaMemPool_t*, const cudaMemPoolProps*) { return unsafe_call(); }
 cudaError_t cudaMemPoolSetAttribute(cudaMemPool_t, cudaMemPoolAttr, void*) { return unsafe_call(); }
 

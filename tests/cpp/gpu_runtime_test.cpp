@@ -30,6 +30,10 @@ class CudaCalls : public testing::Test {
     runtime.sort_rows(queue, {});
     EXPECT_FALSE(runtime.capturing(queue));
     runtime.release(queue, scratch);
+    cuda::Event* const event = runtime.new_event(device);
+    runtime.record(queue, event);
+    runtime.wait_for(queue, event);
+    runtime.release_after(device, event, runtime.allocate(queue, sizeof bytes));
     for (const std::byte* initial : {bytes + 0, static_cast<std::byte*>(nullptr)}) {
       std::byte* const kept = runtime.keep(device, sizeof bytes, initial);
       runtime.download(queue, bytes, kept, sizeof bytes);

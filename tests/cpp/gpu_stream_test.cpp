@@ -24,6 +24,7 @@ TEST_F(GpuStream, LaunchesOncePerCombinationOfTypesAndNeverWaits) {
     optimizer.add(on(kGpu, std::span(weights).subspan(at, 3)),
                   on(kGpu, std::span(grads).subspan(at, 3)));
   }
+  simulator_finish();
   const std::int64_t waits = simulator_waits(), launches = simulator_launches(),
                      allocations = simulator_allocations();
   optimizer.step({.stream = &lr});
@@ -33,7 +34,57 @@ TEST_F(GpuStream, LaunchesOncePerCombinationOfTypesAndNeverWaits) {
   EXPECT_EQ(weights[0], 0);
   simulator_finish();
   EXPECT_NEAR(weights[2999], -0.5, 1e-3);
+  EXPECT_EQ(simulator_allocations(), allocations + 1);  // It keeps its descriptors.
+  optimizer = Optimizer(rules::SGD{});
+  simulator_finish();
   EXPECT_EQ(simulator_allocations(), allocations);
+}
+
+TEST_F(GpuStream, AnUnchangedStepSendsOnlyItsSettings) {
+  std::vector<float> weights(1000), grads(1000, 1), moved{100}, lr{1000};
+  Optimizer optimizer(rules::SGD{.lr = 1});
+  for (std::size_t i = 0; i < weights.size(); ++i) {
+    if (i == 500) optimizer.add_group(Group{rules::SGD{.lr = 1}});
+    optimizer.add(on(kGpu, std::span(weights).subspan(i, 1)),
+                  on(kGpu, std::span(grads).subspan(i, 1)), i / 500);
+  }
+  const auto bytes_of_step = [&] {
+    const std::int64_t before = simulator_uploaded_bytes();
+    optimizer.step();
+    return simulator_uploaded_bytes() - before;
+  };
+  EXPECT_GT(bytes_of_step(), 100'000);
+  optimizer.set_lr(10);
+  [[maybe_unused]] const std::int64_t steady = bytes_of_step();
+#if __has_builtin(__builtin_clear_padding)
+  EXPECT_LT(steady, 1000);
+#endif
+  optimizer.set_gradient(999, on(kGpu, moved));
+  optimizer.step();
+  // The GPU overwrites the rate among the descriptors, and the next step must not find that one.
+  optimizer.group(1).live.lr = on(kGpu, lr);
+  optimizer.step();
+  optimizer.group(1).live.lr = {};
+  optimizer.step();
+  simulator_finish();
+  EXPECT_THAT((std::array{weights[0], weights[998], weights[999]}),
+              ElementsAre(-41, -1031, -102'011));
+}
+
+TEST_F(GpuStream, CallsOnTwoStreamsTakeTurnsWithTheDescriptors) {
+  std::vector<float> p(3), g{1}, u(3);
+  char streams[2];
+  // The simulator would run the stream with the lower address first.
+  for (std::size_t i = 0; i < 3; ++i) {
+    const MomentumTensor tensor{on(kGpu, std::span(p).subspan(i, 1)),
+                                on(kGpu, g),
+                                on(kGpu, std::span(u).subspan(i, 1)),
+                                {},
+                                1.0 + static_cast<double>(i)};
+    merged_momentum({&tensor, 1}, {}, {.stream = &streams[(i + 1) % 2]});
+  }
+  simulator_finish();
+  EXPECT_THAT(p, ElementsAre(-1, -2, -3));
 }
 
 TEST_F(GpuStream, QueuedStepsKeepTheirOwnGradientsAndSettings) {

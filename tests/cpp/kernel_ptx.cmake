@@ -1,5 +1,7 @@
 # Fails if a kernel's PTX could fuse a multiply and an add or cuts another corner, or if one that
 # passes over the tensors lacks 128-bit loads. Spills and local memory already fail the build.
+# It also fails if a kernel for contiguous tensors is not bound to 128 registers, by asking for two
+# blocks of 256 threads on each multiprocessor.
 file(GLOB files ${FOLDER}/kernels*.ptx)
 if(NOT files)
   message(FATAL_ERROR "${FOLDER} has no PTX")
@@ -16,7 +18,7 @@ foreach(file ${files})
     message(FATAL_ERROR "${file} has inexact arithmetic or atomics: ${lines}")
   endif()
 
-  file(STRINGS ${file} lines REGEX "\\.entry |(ld|st)\\.${wide}")
+  file(STRINGS ${file} lines REGEX "\\.entry |\\.maxntid|\\.minnctapersm|(ld|st)\\.${wide}")
   string(REGEX REPLACE "[][;\\]" " " text "${lines}")
   string(REPLACE ".entry " ";" kernels "${text}")
   list(FILTER kernels INCLUDE REGEX "6Update|4Norm")
@@ -25,6 +27,9 @@ foreach(file ${files})
     message(FATAL_ERROR "${file} has only ${count} update and norm kernels")
   endif()
   foreach(kernel ${kernels})
+    if(NOT kernel MATCHES "GeneralShape|\\.maxntid 256[, 1]*\\.minnctapersm 2")
+      message(FATAL_ERROR "too many registers are allowed in ${kernel}")
+    endif()
     # Those of the tensors, and not of the descriptors, which go through generic addresses.
     string(REGEX MATCHALL "ld\\.${wide}" loads "${kernel}")
     list(LENGTH loads in_flight)

@@ -46,6 +46,8 @@ TEST_P(MuonOnEachDevice, AppliesThePolynomialToTheSingularValues) {
   const auto& [dtype, state, products, shape, tolerance] = GetParam();
   const auto [count, rows, columns] = shape;
   const std::int64_t side = std::min(rows, columns), size = count * rows * columns;
+  simulator_finish();
+  const std::int64_t allocations = simulator_allocations();
   for (const Device device : {Device{}, kGpu}) {
     Buffer weight(dtype, size), grad(dtype, size);
     std::vector<double> expected(static_cast<std::size_t>(size));
@@ -93,7 +95,8 @@ TEST_P(MuonOnEachDevice, AppliesThePolynomialToTheSingularValues) {
     simulator_finish();
     EXPECT_EQ(weight.bytes(), before);
   }
-  EXPECT_EQ(simulator_allocations(), 0);
+  simulator_finish();
+  EXPECT_EQ(simulator_allocations(), allocations);
 }
 
 INSTANTIATE_TEST_SUITE_P(

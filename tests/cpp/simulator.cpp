@@ -10,12 +10,19 @@
 #include <numeric>
 #include <optional>
 #include <random>
+#include <utility>
 #include <vector>
 
 #include "cuda/kernels.h"
 #include "stepwell/error.h"
 
 namespace stepwell::cuda {
+
+struct Event {
+  void* stream = nullptr;
+  std::shared_ptr<bool> has_run = std::make_shared<bool>(true);
+};
+
 namespace {
 
 constexpr int kGarbage = 0xcd;
@@ -81,7 +88,7 @@ void run_grid(const Launch& launch) {
 
 class Simulator final : public Runtime {
  public:
-  using Work = std::vector<std::function<void()>>;
+  using Work = std::deque<std::function<void()>>;
 
   std::byte* allocate(Queue queue, std::size_t bytes) override {
     auto* const memory = static_cast<std::byte*>(::operator new(bytes, kAlignment));
@@ -101,6 +108,7 @@ class Simulator final : public Runtime {
 
   void upload(Queue queue, std::byte* to, const std::byte* from, std::size_t bytes) override {
     if ((reinterpret_cast<std::uintptr_t>(to) | bytes) % 16 != 0) throw Error("misaligned upload");
+    uploaded_bytes += static_cast<std::int64_t>(bytes);
     enqueue(queue, [to, copy = std::vector(from, from + bytes)] { std::ranges::copy(copy, to); });
   }
 
@@ -109,6 +117,7 @@ class Simulator final : public Runtime {
     for_each_kernel([&]<class Kernel>(std::size_t id) {
       if (id == kernel) enqueue(queue, [launch] { run_grid<Kernel>(launch); });
     });
+    last_kernel = kernel;
     ++launches;
     last_stream = queue.stream;
   }
@@ -125,6 +134,27 @@ class Simulator final : public Runtime {
         sparse.sorted_positions[i++] = position;
       }
     });
+  }
+
+  Event* new_event(int) override { return new Event; }
+
+  void record(Queue queue, Event* event) noexcept override {
+    *event = {queue.stream, std::make_shared<bool>(false)};
+    enqueue(queue, [has_run = event->has_run] { *has_run = true; });
+  }
+
+  void wait_for(Queue queue, Event* event) override {
+    if (capturing(queue)) throw Error("a graph cannot wait for work outside it");
+    enqueue(queue, [this, awaited = *event] {
+      while (!*awaited.has_run) run_one(streams[awaited.stream]);
+    });
+  }
+
+  void release_after(int device, Event* event, std::byte* memory) noexcept override {
+    const std::unique_ptr<Event> owned(event);
+    const std::optional<void*> paused = std::exchange(captured, std::nullopt);
+    if (memory) release({device, event->stream}, memory);
+    captured = paused;
   }
 
   bool capturing(Queue queue) override { return captured == queue.stream; }
@@ -154,7 +184,8 @@ class Simulator final : public Runtime {
     for (auto& [stream, work] : streams) run(work);
   }
 
-  std::int64_t waits = 0, launches = 0, allocations = 0;
+  std::int64_t waits = 0, launches = 0, allocations = 0, uploaded_bytes = 0;
+  std::size_t last_kernel = 0;
   void* last_stream = nullptr;
   std::optional<void*> captured;
   std::map<void*, Work> streams;
@@ -170,9 +201,14 @@ class Simulator final : public Runtime {
     ++waits;
   }
 
+  static void run_one(Work& work) {
+    const std::function<void()> first = std::move(work.front());
+    work.pop_front();
+    first();
+  }
+
   static void run(Work& work) {
-    for (auto& each : work) std::exchange(each, nullptr)();
-    work.clear();
+    while (!work.empty()) run_one(work);
   }
 
   std::deque<Mailbox> mailboxes_;
@@ -190,6 +226,8 @@ void simulator_finish() { simulator.finish(); }
 std::int64_t simulator_waits() { return simulator.waits; }
 std::int64_t simulator_launches() { return simulator.launches; }
 std::int64_t simulator_allocations() { return simulator.allocations; }
+std::int64_t simulator_uploaded_bytes() { return simulator.uploaded_bytes; }
+std::size_t simulator_last_kernel() { return simulator.last_kernel; }
 void* simulator_last_stream() { return simulator.last_stream; }
 
 void simulator_begin_capture(void* stream) {

@@ -14,13 +14,15 @@ stepwell::cuda::Runtime* simulated_runtime();
 /// Runs what is queued on all streams.
 void simulator_finish();
 
-/// Since the start: times that the library waited, kernels that it launched, and scratch
-/// allocations that have not been freed.
+/// Since the start: times that the library waited, kernels that it launched, scratch allocations
+/// that have not been freed, and bytes of descriptors that it sent.
 std::int64_t simulator_waits();
 std::int64_t simulator_launches();
 std::int64_t simulator_allocations();
+std::int64_t simulator_uploaded_bytes();
 
-/// The stream of the latest launch.
+/// The kernel's id and the stream of the latest launch.
+std::size_t simulator_last_kernel();
 void* simulator_last_stream();
 
 /// Records the stream's work instead of queueing it. Ending returns the graph's number.
