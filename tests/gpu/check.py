@@ -49,8 +49,10 @@ SANITIZED = {
         "thousand",
         "resuming",
         "operators",
+        "average",
+        "muon",
     ),
-    "racecheck": ("combined",),
+    "racecheck": ("combined", "muon"),
     "synccheck": ("combined", "sparse_rows"),
 }
 
@@ -216,6 +218,8 @@ def main():
             run_stage(name, min(chosen[name], deadline - time.monotonic()), arguments, logs)
             if name == "build" and not logs.all_are_good():
                 break
+    except KeyboardInterrupt:
+        return "The check was interrupted."
     finally:
         print(f"\n{logs.summary()}The logs are in {logs.folder}.", flush=True)
     return 0 if logs.all_are_good() else 1

@@ -136,6 +136,8 @@ class SimulatedGpu(TorchFunctionMode):
             args = (args[0].clone(), *args[1:])
         func = torch.Tensor.cpu if name == "cuda" else func
         result = func(*("cpu" if _is_cuda(a) else a for a in args), **kwargs)
+        if name == "empty":  # It may be scratch memory, which kernels know only by its address.
+            self._in_use.append(result)
         if to_gpu and type(result) is torch.Tensor:
             return result.as_subclass(OnGpu)
         return result
@@ -151,6 +153,7 @@ class SimulatedGpu(TorchFunctionMode):
                 self,
                 mock.patch("torch.cuda.is_current_stream_capturing", self._is_capturing),
                 mock.patch("torch.cuda.is_initialized", return_value=True),
+                mock.patch("torch.cuda.is_bf16_supported", return_value=False),
             ):
                 yield
         finally:

@@ -141,6 +141,54 @@ class OnAnyGpu:
         assert_same([pair[1].grad_norm], [pair[0].grad_norm], 1e-6)
         assert pair[1].skipped_steps.item() == 1
 
+    def test_the_moving_average_and_its_swap(self):
+        for dtype in (torch.float32, torch.bfloat16, torch.float16):
+            cpu, gpu = twins((4099,), (13, 9), dtype=dtype)
+            pair = [
+                optim.AdamW(ps, lr=0.1, ema_decay=0.7, skip_nonfinite=True) for ps in (cpu, gpu)
+            ]
+            for fill in (None, torch.nan, None, None):
+                give_gradients(cpu, gpu, fill)
+                for optimizer in pair:
+                    optimizer.step()
+                with pair[0].averaged(), pair[1].averaged():
+                    assert_same(gpu, cpu)
+            assert_same(everything(pair[1]), everything(pair[0]))
+
+    def test_schedule_free_averages_in_both_modes(self):
+        for dtype, state in zip(
+            (torch.float32, torch.bfloat16, torch.float16), STATES, strict=True
+        ):
+            cpu, gpu = twins((4099,), (13, 9), dtype=dtype)
+            options = {"lr": 0.1, "warmup_steps": 2, "skip_nonfinite": True} | state
+            pair = [optim.AdamWScheduleFree(params, **options) for params in (cpu, gpu)]
+            for fill in (None, torch.nan, None, None):
+                give_gradients(cpu, gpu, fill)
+                for optimizer in pair:
+                    optimizer.train()
+                    optimizer.step()
+                    optimizer.eval()
+                assert_same(everything(pair[1]), everything(pair[0]))
+
+    def test_muon_up_to_its_matrix_products(self):
+        """Those are the framework's, and may be in bf16. The momentum does not depend on them."""
+        for dtype in (torch.float32, torch.bfloat16):
+            cpu, gpu = twins((48, 48), (48, 48), (16, 200), (130, 24), (8, 3, 3, 3), dtype=dtype)
+            starts = [p.detach().float().clone() for p in cpu]
+            pair = [
+                optim.Muon(ps, lr=0.1, weight_decay=0, skip_nonfinite=True) for ps in (cpu, gpu)
+            ]
+            for fill in (None, torch.nan, None):
+                give_gradients(cpu, gpu, fill)
+                for optimizer in pair:
+                    optimizer.step()
+            for start, p, q in zip(starts, cpu, gpu, strict=True):
+                assert_same(
+                    [pair[1].state[q]["momentum_buffer"]], [pair[0].state[p]["momentum_buffer"]]
+                )
+                expected, found = pair[0].master_weight(p), pair[1].master_weight(q).cpu()
+                assert (found - expected).norm() < 0.1 * (expected - start).norm()
+
     def test_resuming_is_exact_and_crosses_devices_and_encodings(self):
         cpu, gpu = twins((300,), dtype=torch.bfloat16)
         scale = optim.DynamicLossScale(4.0, 1)

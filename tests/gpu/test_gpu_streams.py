@@ -60,6 +60,30 @@ class OnAnyGpu:
         assert_same(everything(captured), everything(eager))
         assert captured.state_dict()["param_groups"][0]["skipped_steps"] == 1
 
+    def test_a_graph_moves_the_average_too(self):
+        cpu, gpu = twins((300,))
+        give_gradients(cpu, gpu)
+        eager, captured = (optim.AdamW(params, ema_decay=0.5) for params in (cpu, gpu))
+        captured.step()
+        replay = self.gpu.capture(captured.step)
+        eager.step()
+        for _ in range(2):
+            with captured.averaged():  # It must leave the state where the graph has it.
+                pass
+            replay()
+            eager.step()
+        assert_same(everything(captured), everything(eager))
+
+    def test_a_graph_cannot_capture_muon_or_schedule_free(self):
+        for make in (optim.Muon, optim.AdamWScheduleFree):
+            cpu, gpu = twins((8, 8))
+            give_gradients(cpu, gpu)
+            optimizer = make(gpu)
+            getattr(optimizer, "train", int)()
+            optimizer.step()
+            with self.assertRaisesRegex(ValueError, "CUDA graph"):
+                self.gpu.capture(optimizer.step)
+
     def test_a_graph_cannot_make_the_state_or_read_a_host_tensor(self):
         cpu, gpu = twins((3,))
         give_gradients(cpu, gpu)

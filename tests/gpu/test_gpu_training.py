@@ -107,6 +107,23 @@ class OnAnyGpu:
             iterate(reference, ordinary)
         assert_same(model.parameters(), reference.parameters(), 1e-4)
 
+    def test_muon_follows_pytorchs(self):
+        (model, reference), inputs = self.two_models(width=100), self.batch()
+        start = copy.deepcopy(model)
+        for module, library in ((model, optim), (reference, torch.optim)):
+            optimizer = library.Muon([module[0].weight, module[2].weight], lr=0.02)
+            torch.manual_seed(1)
+            for _ in range(3):
+                module.zero_grad()
+                module(torch.cat([self.batch() for _ in range(16)])).sub(
+                    inputs[0]
+                ).square().mean().backward()
+                optimizer.step()
+        for layer in (0, 2):
+            expected = reference[layer].weight
+            error, moved = model[layer].weight - expected, start[layer].weight - expected
+            assert error.norm() < 0.1 * moved.norm()
+
     def test_a_table_on_the_host_and_a_model_share_one_step(self):
         results = []
         for device in ("cpu", self.gpu.device):
