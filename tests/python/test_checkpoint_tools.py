@@ -4,6 +4,7 @@ optimizers, frozen and tied weights, and checkpoints that are incomplete."""
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save, torch_save_to_dcp
 from torch.distributed.checkpoint.state_dict import (
     StateDictOptions,
     get_optimizer_state_dict,
@@ -182,6 +183,123 @@ def test_getting_the_state_takes_no_step(name, settings, steps):
     assert outcomes[0][1] == outcomes[1][1]
 
 
+def converted(folder):
+    dcp_to_torch_save(folder, folder / "whole.pt")
+    return torch.load(folder / "whole.pt")
+
+
+@EACH_FORM
+@pytest.mark.parametrize("kind", [optim.SGD, optim.AdamW])
+def test_a_checkpoint_converted_to_one_file(tmp_path, kind, options):
+    (model, saved), (twin, loaded) = built(kind, steps=2, lr=0.25), built(kind)
+    dcp.save(state_of(model, saved, **options), checkpoint_id=tmp_path)
+    state = converted(tmp_path)["it"]
+    set_optimizer_state_dict(twin, loaded, state, options=StateDictOptions(**options))
+    twin.load_state_dict(model.state_dict())
+    assert_same(snapshot(loaded), snapshot(saved))
+    assert loaded.param_groups[0]["lr"] == 0.25
+
+
+def test_numbers_that_came_back_as_strings_and_counts_that_are_no_tensors(tmp_path):
+    _, saved = built(steps=2)
+    state = through_a_file(saved.state_dict())
+    for entry in state["state"].values():
+        entry["step"] = 2
+    dcp.save({"it": state}, checkpoint_id=tmp_path)
+    (_, from_file), (_, new), (_, in_mid_run) = built(), built(), built(steps=3)
+    from_file.load_state_dict(converted(tmp_path)["it"])
+    for each in (new, in_mid_run):
+        dcp.load({"it": each}, checkpoint_id=tmp_path)
+    for each in (from_file, new, in_mid_run):
+        assert_same(each.state_dict()["state"], saved.state_dict()["state"])
+
+
+def test_names_do_not_silently_miss_numbers(tmp_path):
+    dcp.save(state_of(*built(steps=2)), checkpoint_id=tmp_path)
+    with pytest.raises(dcp.CheckpointException, match=r"by name.*use get_state_dict"):
+        dcp.load({"it": built()[1]}, checkpoint_id=tmp_path)
+
+
+def move(folder, route, saver, loader):
+    """From one model and optimizer to another. A "bare" state dict is all that is saved."""
+    options = {"flatten_optimizer_state_dict": "flat" in route}
+
+    def whole(model, optimizer):
+        state = {"it": optimizer} if route == "itself" else state_of(model, optimizer, **options)
+        return state["it"] if "bare" in route else state
+
+    dcp.save(whole(*saver), checkpoint_id=folder)
+    dcp.load(state := whole(*loader), checkpoint_id=folder)
+    if route != "itself":
+        state = state if "bare" in route else state["it"]
+        set_optimizer_state_dict(*loader, state, options=StateDictOptions(**options))
+    loader[0].load_state_dict(saver[0].state_dict())
+
+
+EACH_ROUTE = pytest.mark.parametrize("route", ["itself", "nested", "flat", "bare flat"])
+
+
+@EACH_ROUTE
+@pytest.mark.parametrize(("saved_steps", "own_steps"), [(2, 0), (0, 2)])
+def test_clipping_inside_backward_resumes_exactly(tmp_path, route, saved_steps, own_steps):
+    def run(model, optimizer, steps):
+        for _ in range(steps):
+            sum(p.sin().sum() for p in model.parameters()).backward()
+            optimizer.step()
+        return model, optimizer
+
+    saver, loader = (
+        run(*built(in_backward=True, max_grad_norm=0.1), steps)
+        for steps in (saved_steps, own_steps)
+    )
+    state_of(*saver)
+    move(tmp_path, route, saver, loader)
+    assert_same(*(snapshot(run(*each, 1)[1]) for each in (loader, saver)))
+
+
+@EACH_ROUTE
+@pytest.mark.parametrize("settings", [{"ema_decay": 0.9}, {"momentum": 0.9}], ids=str)
+def test_an_optimizer_without_state_gains_the_checkpoints(tmp_path, route, settings):
+    saver, loader = built(optim.SGD, steps=2, **settings), built(optim.SGD)
+    move(tmp_path, route, saver, loader)
+    assert_same(snapshot(loader[1]), snapshot(saver[1]))
+
+
+@EACH_ROUTE
+def test_resuming_after_masters_were_given_to_only_some_weights(tmp_path, route):
+    def build():
+        model, optimizer = built()
+        model[0].bfloat16()
+        optimizer.load_master_state_dict(model, make_model(torch.float32).state_dict())
+        return model, optimizer
+
+    saver, loader = build(), build()
+    train(saver[1], 2)
+    move(tmp_path, route, saver, loader)
+    assert_same(*(each[1].state_dict()["state"] for each in (loader, saver)))
+
+
+def test_muon_for_a_model_takes_over_from_two_of_pytorchs_optimizers(tmp_path):
+    model, twin = make_model(torch.float32), make_model(torch.float32)
+    hidden, *others = model.parameters()
+    theirs = [torch.optim.Muon([hidden]), torch.optim.AdamW(others)]
+    for each in theirs:
+        train(each, 2)
+    ours = optim.Muon.for_model(twin)
+    move(tmp_path, "flat", (model, theirs), (twin, ours))
+    expected = theirs[0].state | theirs[1].state
+    for param, own in zip(model.parameters(), twin.parameters(), strict=True):
+        assert_same({key: ours.state[own][key] for key in expected[param]}, expected[param])
+
+
+def test_pytorchs_optimizer_takes_our_full_state_dict_once_it_is_converted(tmp_path):
+    (model, ours), (twin, theirs) = built(steps=2), built(torch.optim.AdamW)
+    torch.save(state_of(model, ours, full_state_dict=True), tmp_path / "whole.pt")
+    torch_save_to_dcp(tmp_path / "whole.pt", tmp_path / "folder")
+    load(tmp_path / "folder", twin, theirs)
+    assert_same(theirs.state_dict()["state"], ours.state_dict()["state"])
+
+
 def test_pytorchs_own_optimizer_is_treated_as_before(tmp_path):
     dcp.save(state_of(*built(steps=2, state_dtype="int8")), checkpoint_id=tmp_path / "ours")
     with pytest.raises(dcp.CheckpointException, match=r"Missing key.*exp_avg\."):
@@ -240,7 +358,8 @@ def zero_in_mid_run():
         run.optimizer.load_state_dict(bad)
     assert_same(snapshot(run.inner), before)
 
-    run.optimizer.load_state_dict(plain.optimizer.state_dict())
+    good = plain.optimizer.state_dict()  # dcp_to_torch_save turns its numbers into strings.
+    run.optimizer.load_state_dict(good | {"state": {str(k): v for k, v in good["state"].items()}})
     found, expected = (each.whole_state()["exp_avg"] for each in (run, plain))
     torch.testing.assert_close(found, expected, rtol=2**-3, atol=0)
     wanted = {"lr": 0.25, "max_grad_norm": 0.5, "state_dtype": torch.int8}

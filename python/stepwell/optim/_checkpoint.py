@@ -82,6 +82,11 @@ def _merged_groups(
     return groups
 
 
+def take_entry(states: StateDict, key: Any) -> Any:
+    """Removes a parameter's state. `torch.distributed.checkpoint` stores its number as a string."""
+    return states.pop(key, None) or states.pop(str(key), None)
+
+
 def _convert(optimizer: Optimizer, checkpoint: StateDict) -> StateDict:
     """Takes the parameters' state out of a checkpoint, and leaves it in `loaded_state`."""
     live, saved = optimizer.param_groups, checkpoint["param_groups"]
@@ -97,7 +102,7 @@ def _convert(optimizer: Optimizer, checkpoint: StateDict) -> StateDict:
     optimizer._books.loaded_state = {
         param: call.conformed_state(id_, index, param, given)
         for id_, (index, key, param) in enumerate(members)
-        if (given := rest.pop(key, None))
+        if (given := take_entry(rest, key))
     }
     return checkpoint | {"param_groups": groups, "state": rest}
 

@@ -18,14 +18,23 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from stepwell import _torch_private
 from stepwell._process_groups import device_of, is_running
 from stepwell._tensors import LINK, is_dtensor
 from stepwell.optim import _checkpoint, _state
 from stepwell.optim._checkpoint import StateDict
-from stepwell.optim._dcp_planner import WholeEntry
+from stepwell.optim._dcp_planner import without_overflow
 
 if TYPE_CHECKING:
     from stepwell.optim._base import Optimizer
+
+
+def _has_begun(param: Tensor, state: _state.State) -> bool:
+    """`load_master_state_dict` gives state to 16-bit weights alone, before any step."""
+    # Under FSDP1 a rank may hold none of the parameters whose counts would tell.
+    if _state.MASTER_KEYS.isdisjoint(state) or _torch_private.is_flattened_by_fsdp(param):
+        return bool(state)
+    return bool(state.get("step", 0) > 0)
 
 
 def make_state(original: Callable[[Any], None], given: Any) -> None:
@@ -37,14 +46,16 @@ def make_state(original: Callable[[Any], None], given: Any) -> None:
     optimizer = _checkpoint.unwrapped(given)
     assert optimizer is not None
     with optimizer._books.lock:
-        if any(optimizer.state.values()):
+        if any(_has_begun(param, state) for param, state in optimizer.state.items()):
             return
         groups = optimizer.param_groups
         call, states = optimizer._call("get_state_dict", groups), {}
         members = ((index, p) for index, group in enumerate(groups) for p in group["params"])
         for id_, (index, param) in enumerate(members):
+            if not param.requires_grad or optimizer.state.get(param):
+                continue
             start = _state.of_handle() if hasattr(param, LINK) else {}
-            if param.requires_grad and (state := call.conformed_state(id_, index, param, start)):
+            if state := call.conformed_state(id_, index, param, start):
                 states[param] = state
         optimizer.state.update(states)
         optimizer._leftover_masters.state_has_changed()
@@ -53,14 +64,11 @@ def make_state(original: Callable[[Any], None], given: Any) -> None:
 def _unflattened(flat: StateDict, optimizer: Optimizer, info: Any) -> StateDict:
     """Its keys are "state.<parameter>.<key>" and "param_groups.<parameter>.<setting>"."""
     parts: dict[str, dict[str, StateDict]] = collections.defaultdict(dict)
-    for path, value in flat.items():
+    for path, value in without_overflow(flat).items():
         part, *words = path.split(".")
         ends = (i for i in range(len(words)) if ".".join(words[:i]) in info.fqn_param_mapping)
         end = next(ends, len(words) - 1)  # It may be another rank's parameter.
         entry = parts[part].setdefault(".".join(words[:end]), {})
-        if isinstance(value, WholeEntry):
-            entry.update(value | entry)
-            continue
         for word in words[end:-1]:
             entry = entry.setdefault(word, {})
         entry[words[-1]] = value
@@ -70,6 +78,7 @@ def _unflattened(flat: StateDict, optimizer: Optimizer, info: Any) -> StateDict:
         if not (names := [name for name in names if name in parts["param_groups"]]):
             raise ValueError(f"set_state_dict: the checkpoint has no parameter of group {index}")
         groups.append(parts["param_groups"][names[0]] | {"params": names})
+        groups[-1].pop("param_names", None)  # The saved group may have had other members.
     return {"state": parts["state"], "param_groups": groups}
 
 
@@ -119,7 +128,9 @@ def _lacking_moments(optimizer: Optimizer, state_dict: StateDict, info: Any) -> 
 
 
 def _prepared(optimizer: Optimizer, state_dict: StateDict, info: Any) -> tuple[StateDict, Any]:
-    if state_dict and "state" not in state_dict:
+    if "param_groups" in state_dict:  # dcp_to_torch_save leaves out an empty dict.
+        state_dict = {"state": {}} | state_dict
+    elif state_dict:
         state_dict = _unflattened(state_dict, optimizer, info)
     if info.full_state_dict and not info.fsdp_modules:  # load_state_dict cuts whole tensors.
         if info.broadcast_from_rank0 and is_running():

@@ -34,7 +34,8 @@ def _load(original: Callable[..., None], outer: Any, state_dict: StateDict) -> N
     for saved, whole, own in zip(saved_groups, outer.param_groups, inner.param_groups, strict=True):
         keys = dict(zip(whole["params"], saved["params"], strict=True))
         groups.append(saved | {"params": [keys[param] for param in own["params"]]})
-    states = {key: state_dict["state"].get(key) for group in groups for key in group["params"]}
+    rest = dict(state_dict["state"])
+    states = {key: _checkpoint.take_entry(rest, key) for group in groups for key in group["params"]}
     inner.load_state_dict({"state": states, "param_groups": groups})
     pairs = zip(inner.param_groups, saved_groups, strict=True)
     merged = [own | {"params": saved["params"]} for own, saved in pairs]
