@@ -21,7 +21,9 @@ from stepwell import optim
 SEEDS = range(3)
 EVALUATIONS = 10  # How often each run measures its held-out loss.
 LR = 2e-3
-SCHEDULE_FREE: dict[str, Any] = {"lr": 1e-2, "warmup_steps": 100}
+# To compare rules, each gets its best rate among 0.005, 0.01, 0.02 and 0.04, with a fourth seed.
+BEST_LR = 0.02  # For both AdamW and Muon.
+SCHEDULE_FREE: dict[str, Any] = {"lr": 0.04, "warmup_steps": 100}
 
 Optimizers = list[Any]
 
@@ -39,12 +41,12 @@ def pytorch_adamw(model: Module, _: int) -> Optimizers:
 
 
 def our_adamw(**options: Any) -> Callable[[Module, int], Optimizers]:
-    options = {"max_grad_norm": 1.0} | options
-    return lambda model, seed: [optim.AdamW(model.parameters(), LR, seed=seed, **options)]
+    options = {"lr": LR, "max_grad_norm": 1.0} | options
+    return lambda model, seed: [optim.AdamW(model.parameters(), seed=seed, **options)]
 
 
 def our_muon(model: Module, _: int) -> Optimizers:
-    return [optim.Muon.for_model(model, LR, max_grad_norm=1.0)]
+    return [optim.Muon.for_model(model, BEST_LR, max_grad_norm=1.0)]
 
 
 def pytorch_muon(model: Module, _: int) -> Optimizers:
@@ -53,8 +55,8 @@ def pytorch_muon(model: Module, _: int) -> Optimizers:
         {key: group[key] for key in ("params", "weight_decay")}
         for group in optim.Muon.for_model(model).param_groups
     )
-    muon = torch.optim.Muon([hidden], LR, adjust_lr_fn="match_rms_adamw")
-    return [muon, torch.optim.AdamW(rest, LR)]
+    muon = torch.optim.Muon([hidden], BEST_LR, adjust_lr_fn="match_rms_adamw")
+    return [muon, torch.optim.AdamW(rest, BEST_LR)]
 
 
 def our_schedule_free(model: Module, _: int) -> Optimizers:
@@ -89,7 +91,7 @@ STUDIES = {
         Mode("Spikes, no clipping", our_adamw(max_grad_norm=None), has_spikes=True),
     ],
     "rules": [
-        Mode("AdamW", our_adamw(), is_reference=True),
+        Mode("AdamW", our_adamw(lr=BEST_LR), is_reference=True),
         Mode("PyTorch's Muon", pytorch_muon, is_reference=True),
         Mode("Muon", our_muon),
         Mode("The schedulefree package", package_schedule_free, is_reference=True),
