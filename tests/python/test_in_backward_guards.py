@@ -213,3 +213,16 @@ def unreduced(rank, world):
 @pytest.mark.parametrize("_any_batch", [1], indirect=True)  # The ranks have their own.
 def test_gradients_that_are_not_yet_reduced_are_refused():
     assert all(on_ranks(2, unreduced))
+
+
+def ddp_on_one_rank(rank, world):
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4))
+    optimizer = optim.AdamW(model.parameters(), in_backward=True)
+    before = snapshot(optimizer)
+    with pytest.raises(RuntimeError, match="even on one rank"):
+        model(torch.ones(4)).sum().backward()
+    assert_same(snapshot(optimizer), before)
+
+
+def test_ddp_is_refused_on_one_rank_too():
+    on_ranks(1, ddp_on_one_rank)

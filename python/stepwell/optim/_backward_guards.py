@@ -53,6 +53,13 @@ def check_parameters(params: list[Tensor], optimizer: Optimizer) -> None:
             "reduced them; shard all parameters with fully_shard, or leave in_backward off. If "
             "each rank trains a model of its own, pass a process_group of only this rank"
         )
+    if not optimizer._books.has_ruled_out_ddp:  # Looking for it is slow.
+        if _torch_private.ddp_of([p for p in params if not is_dtensor(p)])[0] is not None:
+            raise RuntimeError(
+                "in_backward=True cannot work under DDP, even on one rank, as DDP puts the "
+                "gradients back; use the model without it, or leave in_backward off"
+            )
+        optimizer._books.has_ruled_out_ddp = True
 
 
 def check_backward_pass() -> None:

@@ -41,6 +41,7 @@ class Bookkeeping:
 
     was_captured: bool = False  # Whether a CUDA graph has captured a step.
 
+    has_ruled_out_ddp: bool = False
     is_averaged: bool = False  # Within averaged().
     # Gives the ZeroRedundancyOptimizer around the optimizer, or None, once a swap has looked.
     zero_wrapper: Callable[[], Any] | None = None
