@@ -38,6 +38,11 @@ class Result(NamedTuple):
     def cause(self):
         """The line of the output that most likely says what happened."""
         pattern = r"^.*(?:Error\b.*:|\berror:|ERROR SUMMARY: [1-9]| skipped ['\"]).*$"
+        if self.outcome in (
+            "timed out",
+            "crashed",
+        ):  # Python has printed its innermost frame first.
+            pattern = r"(?<=most recent call first\):\n).*$"
         lines = re.findall(pattern, self.output, re.MULTILINE) or self.output.splitlines()[-1:]
         return lines[0].strip()[-160:] if lines else ""
 

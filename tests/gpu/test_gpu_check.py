@@ -57,6 +57,7 @@ class Check(unittest.TestCase):
         summary = (self.folder / "summary.md").read_text()
         assert summary.startswith("| a | 1.5 |\n")
         assert "fails failed: RuntimeError: an illegal access" in summary
+        assert re.search(r'crashes crashed: File ".*", line \d+ in string_at', summary)
         assert "- last: 2 timed out, 1 not run" in summary
         assert "Segmentation fault" in (self.folder / "first.log").read_text()
         assert (self.folder / "first.log").stat().st_size < 10**6 // 2

@@ -111,7 +111,7 @@ def row(case: Case, seconds: float, device: str) -> str:
         reads = 1 + ("max_grad_norm" in case.options)
         moved = sum(t.nbytes for t in 2 * (params + state) + reads * gradients(params))
         share = f"{copy.ratio * moved / (2 * _COPIED_BYTES):.0%}"
-    if case.target:
+    if case.target and device == "cuda":
         goal = f"{case.target}: {'met' if result.ratio >= case.target else 'MISSED'}"
     card = torch.cuda.get_device_name() if device == "cuda" else "none"
     return (
