@@ -276,8 +276,9 @@ TEST(Mailbox, HalfOfARecordIsNeverTaken) {
   constexpr std::size_t kWords = sizeof(Record) / 8;
   Record before, after;
   EXPECT_FALSE(before.read());
-  before.write({1024, 5, 0, 0, 0, 0.5, 0});
-  after.write({512, 0, 1, 1, 1, INFINITY, 3});
+  const rule::Status old_status{1024, 5, 0, 0, 0, 0.5, 0}, new_status{512, 0, 1, 1, 1, INFINITY, 3};
+  before.write(old_status);
+  after.write(new_status);
   const auto old_words = std::bit_cast<std::array<std::uint64_t, kWords>>(before),
              new_words = std::bit_cast<std::array<std::uint64_t, kWords>>(after);
   for (unsigned arrived = 1; arrived + 1 < 1u << kWords; ++arrived) {
@@ -285,9 +286,9 @@ TEST(Mailbox, HalfOfARecordIsNeverTaken) {
     for (std::size_t i = 0; i < kWords; ++i) words[i] = (arrived >> i & 1 ? new_words : words)[i];
     EXPECT_FALSE(std::bit_cast<Record>(words).read()) << arrived;
   }
-  after.remove(before.read().value());
-  EXPECT_EQ(after.read().value().dynamic_scale, 512);
-  after.remove(after.read().value());
+  after.remove(old_status);
+  EXPECT_EQ(after.read().value_or(old_status).dynamic_scale, 512);
+  after.remove(new_status);
   EXPECT_FALSE(after.read());
 }
 
