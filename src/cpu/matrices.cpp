@@ -16,14 +16,16 @@ constexpr std::int64_t kMatrixPieces = 64;
 template <class Format>
 double sum_of_squares(const std::byte* array, std::int64_t at, std::int64_t end) {
   std::array<double, 16> sums{};
-  const auto add = [&](std::size_t lane) {
-    const double x = plan::load_element<Format>(array, at++);
-    sums[lane] += x * x;
+  const auto square = [array](std::int64_t index) {
+    const double x = plan::load_element<Format>(array, index);
+    return x * x;
   };
-  while (end - at >= std::ssize(sums)) {
-    for (std::size_t lane = 0; lane < sums.size(); ++lane) add(lane);
+  for (; end - at >= std::ssize(sums); at += std::ssize(sums)) {
+    for (std::size_t lane = 0; lane < sums.size(); ++lane) {
+      sums[lane] += square(at + static_cast<std::int64_t>(lane));
+    }
   }
-  while (at < end) add(0);
+  for (; at < end; ++at) sums[0] += square(at);
   return std::accumulate(sums.begin(), sums.end(), 0.0);
 }
 

@@ -200,6 +200,33 @@ def test_ftrl_goes_on_from_its_state():
     torch.testing.assert_close(take_step(model, optimizer), saved["next"])
 
 
+def averaging_model():
+    """The model and optimizer of pinned/averaging.pt, which was saved in eval mode."""
+    model = torch.nn.Linear(5, 4).bfloat16()
+    members = [
+        optim.Muon([model.weight], lr=0.1, ema_decay=0.5),
+        optim.AdamWScheduleFree([model.bias], lr=0.1, warmup_steps=9),
+    ]
+    return model, optim.Combined(members, max_grad_norm=1.0, in_backward=True)
+
+
+def take_averaging_step(model, optimizer):
+    optimizer.train()
+    (model.weight[:, :4].float().square().sum() + model.bias.float().exp().sum()).backward()
+    optimizer.step()
+    optimizer.eval()
+    return dict(optimizer.master_state_dict(model)), dict(optimizer.ema_state_dict(model))
+
+
+def test_muon_schedule_free_the_average_and_the_running_norm_go_on_from_their_state():
+    saved = torch.load(PINNED / "averaging.pt")
+    model, optimizer = averaging_model()
+    model.load_state_dict(saved["model"])
+    optimizer.load_state_dict(saved["optimizer"])
+    found = take_averaging_step(model, optimizer)
+    torch.testing.assert_close(found, saved["next"], rtol=0, atol=1e-4)
+
+
 def test_a_model_goes_on_from_its_checkpoint():
     """Two ranks with FSDP2 and a sharded table saved it, in full and then as a delta."""
     model, optimizer = rmsprop_model()
