@@ -1,5 +1,6 @@
 """Our Muon beside PyTorch's, with the scratch memory that it takes."""
 
+import ctypes
 from collections.abc import Iterator
 from typing import NamedTuple
 from unittest import mock
@@ -39,9 +40,10 @@ def _pytorch(workload: str) -> tuple[str, Step]:
 def run_case(case: Case, seconds: float, *, torch_only: bool) -> Iterator[str]:
     params = make_parameters(case.workload, torch.float32)
     optimizer, size = optim.Muon(params), sum(p.nbytes for p in params)
+    ctypes.CDLL(None).malloc_trim(0)  # Or the step would reuse what earlier cases have freed.
     _, growth = memory.cost_of(optimizer.step)
     name, peer = _pytorch(case.workload)
     result = compare(optimizer.step, peer, seconds)
-    # The momentum is as large as the weights. A small step reuses memory that was resident before.
+    # The momentum is as large as the weights. Beside small ones, PyTorch's own buffers dominate.
     other = f"{(growth - size) / size:.0%}" if "gpt2" in case.workload else ""
     yield f"| {case.title} | {result.ours:.4g} | {name} | {result.other:.4g} | {result} | {other} |"

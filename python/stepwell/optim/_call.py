@@ -74,6 +74,8 @@ class Call:
         # The step makes these together with its own writes. None may run Python code, where a
         # signal could interrupt it, so each is a method of a built-in type.
         self.pending_writes: list[Callable[[], object]] = []
+        # By id: state that was made ahead, for parameters that may be about to need their first.
+        self.fresh_state: dict[int, _state.State] = {}
         self._kept_alive: list[object] = []
         self.teams: list[Team] = []  # The tables that take part.
         self._table_ids: set[int] = set()
@@ -124,7 +126,12 @@ class Call:
 
     def prepare_state(self, id_: int, group_index: int, param: Tensor) -> _state.State:
         """Returns the state that the parameter will have once the pending writes are made."""
-        state = self.conformed_state(id_, group_index, param, self._state.get(param, {}))
+        held, fresh = self._state.get(param), self.fresh_state.pop(id_, None)
+        state = (
+            fresh
+            if fresh and not held
+            else self.conformed_state(id_, group_index, param, held or {})
+        )
         if self._groups[group_index].get("ema_decay") is not None and _state.AVERAGE not in state:
             start = _stored_masters.value_of(param, state)
             state[_state.AVERAGE] = _state.conform_weight_copy(_state.AVERAGE, start, param, {})

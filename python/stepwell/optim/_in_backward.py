@@ -21,6 +21,7 @@ from stepwell import _native, _torch_private
 from stepwell._tensors import LINK, is_dtensor
 from stepwell.optim import _backward_guards, _matrices, _ranks, _warnings
 from stepwell.optim._options import Group
+from stepwell.optim._state import State
 
 if TYPE_CHECKING:
     from stepwell.optim._base import Optimizer
@@ -48,6 +49,7 @@ class _OpenStep:
         # The gradients wait here, as in `.grad` an exception would leave them to the next batch.
         self.waiting: list[tuple[_Member, Tensor]] = []
         self.waiting_elements = 0
+        self.fresh_state: dict[int, State] = {}  # See Call.fresh_state.
         # By number, each backward pass that has not ended: the callback that it holds for its end.
         self.passes: dict[int, weakref.ref[Any]] = {}
 
@@ -159,7 +161,18 @@ class BackwardHooks:
         step = self.open_step = _OpenStep(native, books.trainer_limit, groups)
         if native.measures:
             step.ranks = _ranks.of_dtensors(groups, optimizer._process_group)
+        if not optimizer.state:
+            step.fresh_state = self._fresh_state(optimizer)
         return step
+
+    def _fresh_state(self, optimizer: Optimizer) -> dict[int, State]:
+        """Makes the CPU's state all at once. Made between gradients, it would fragment the heap."""
+        call = optimizer._call("step", optimizer.param_groups)
+        return {
+            number: call.conformed_state(number, group, param, {})
+            for number, group, param in self._members.values()
+            if param.is_cpu and _native.is_plain_tensor(param)
+        }
 
     def take(self, optimizer: Optimizer, param: Tensor) -> None:
         step = self.open_step
@@ -197,7 +210,7 @@ class BackwardHooks:
         members = step.release_waiting()
         groups = optimizer.param_groups
         call = optimizer._call("step", groups)
-        call.ranks = step.ranks
+        call.ranks, call.fresh_state = step.ranks, step.fresh_state
         if step.ranks:
             step.ranks.has_added_up = False
         call.matrix_worker = _matrices.worker_for(optimizer, call.rules)
