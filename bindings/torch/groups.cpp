@@ -129,8 +129,8 @@ Group read_group(const nb::dict& values, const std::string& rule, const nb::dict
   group.state_dtype = nb::cast<DType>(state_dtype);
   group.master_weights = flag("master_weights", values["master_weights"]);
   group.lazy = flag("lazy", values["lazy"]);
-  if (PyDict_GetItemString(values.ptr(),
-                           "ema_decay")) {  // An optimizer pickled without it has none.
+  // An optimizer that an earlier release pickled lacks this key.
+  if (PyDict_GetItemString(values.ptr(), "ema_decay")) {
     group.ema_decay = option<std::optional<double>>(values, "ema_decay", "a number or None");
   }
   return group;

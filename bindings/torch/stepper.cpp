@@ -278,7 +278,6 @@ void bind_stepper(nb::module_& module) {
   module.def("is_plain_tensor", is_plain_tensor, "tensor"_a);
 
   nb::class_<detail::BackwardStep>(module, "BackwardStep")
-      .def("has_come", &detail::BackwardStep::has_come, "id"_a)
       .def_prop_ro("any_has_come", &detail::BackwardStep::any_has_come)
       .def_prop_ro("measures", &detail::BackwardStep::measures);
 

@@ -110,10 +110,7 @@ def _fitted(key: str, value: object, entry: Tensor) -> Tensor:
         if entry.requires_grad and (plain.isfinite() & plain.to(entry.dtype).isinf()).any():
             raise ValueError(f"{_LOAD}: {key!r} has a value that is too large for {entry.dtype}")
     if is_dtensor(entry) and not is_dtensor(whole):
-        from torch.distributed.tensor import distribute_tensor
-
-        spread: Any = entry
-        whole = distribute_tensor(whole, spread.device_mesh, spread.placements, src_data_rank=None)
+        whole = _state.own_part(whole, entry)
     return placed_like(whole, entry)
 
 

@@ -14,6 +14,7 @@ from stepwell import _native, _torch_private
 from stepwell._signals import uninterrupted
 from stepwell._tensors import local
 from stepwell.optim import _state, _stored_masters, _swaps
+from stepwell.optim._call import Call
 from stepwell.optim._options import Group
 
 if TYPE_CHECKING:
@@ -40,11 +41,12 @@ def _moved(value: Tensor, z: Tensor, share: float) -> Tensor:
 class _Weight:
     """A parameter that has taken a step. Its values are this rank's, in 32 bits or more."""
 
-    def __init__(self, optimizer: Optimizer, number: int, index: int, param: Tensor) -> None:
+    def __init__(
+        self, optimizer: Optimizer, call: Call, number: int, index: int, param: Tensor
+    ) -> None:
         group, state = optimizer.param_groups[index], optimizer.state[param]
         # The model may have been moved or cast since the last step.
-        call = optimizer._call("train() or eval()", optimizer.param_groups)
-        # A new dict, so that a state_dict() from eval mode keeps its y.
+        # It gets a new dict, so that a state_dict() from eval mode keeps its y.
         state = optimizer.state[param] = dict(call.conformed_state(number, index, param, state))
         kind = optimizer._state_spec(index, group, param).master_dtype
         self._optimizer, self._param, self._state = optimizer, param, state
@@ -98,20 +100,28 @@ def _has_stepped(state: _state.State) -> bool:
 def _switch(optimizer: Optimizer, due: dict[int, Group], train: bool) -> None:
     """Once y is in the state, it is safe there whatever fails: `find_y` also knows y itself."""
     optimizer._leftover_masters.move_into_weights(optimizer.state)
+    call = optimizer._call("train() or eval()", optimizer.param_groups)
     members = ((i, p) for i, group in enumerate(optimizer.param_groups) for p in group["params"])
     weights = [
-        _Weight(optimizer, number, index, p)
+        _Weight(optimizer, call, number, index, p)
         for number, (index, p) in enumerate(members)
         if index in due and _has_stepped(optimizer.state.get(p, {}))
     ]
-    for weight in weights:
-        weight.find_y() if train else weight.keep_y()
-    for weight in weights if train else ():
-        weight.show_y()
+    if train:
+        for weight in weights:
+            weight.find_y()
+        for weight in weights:
+            weight.show_y()
+    else:
+        for weight in weights:
+            weight.keep_y()
     for group in due.values():
         group["train_mode"] = train
     for weight in weights:
-        weight.forget_y() if train else weight.show_x()
+        if train:
+            weight.forget_y()
+        else:
+            weight.show_x()
     if wrapper := _swaps.zero_wrapper(optimizer):
         for index in due:  # It saves its own copy of the groups, and steps with that.
             wrapper.param_groups[index]["train_mode"] = train
