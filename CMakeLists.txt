@@ -1,6 +1,6 @@
 # Builds the C++ library, and with it either its CMake package or the Python extension.
 cmake_minimum_required(VERSION 3.25)
-project(stepwell VERSION 0.1.0 LANGUAGES CXX)
+project(stepwell VERSION 0.2.0 LANGUAGES CXX)
 
 option(STEPWELL_BUILD_TESTS "Build the C++ tests, which need GoogleTest" OFF)
 option(STEPWELL_BUILD_PYTHON "Build the Python extension instead of the C++ package" OFF)

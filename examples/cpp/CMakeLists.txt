@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.22)
 project(examples LANGUAGES CXX)
 
-find_package(stepwell 0.1 REQUIRED)
+find_package(stepwell 0.2 REQUIRED)
 
 foreach(example click_model serve spirals)
   add_executable(${example} ${example}.cpp)
