@@ -46,8 +46,8 @@ endif()
 if(STEPWELL_BUILD_TESTS)
   enable_testing()
   add_subdirectory(tests/cpp)
-  # The benchmarks compile this file themselves. Here it gets our warnings, and clang-tidy.
-  add_library(benchmark_limit OBJECT benchmarks/limit.cpp)
+  # The benchmarks compile these files themselves. Here they get our warnings, and clang-tidy.
+  add_library(benchmark_limit OBJECT benchmarks/limit.cpp benchmarks/survey/optimizer.cpp)
   stepwell_compile_options(benchmark_limit)
   target_link_libraries(benchmark_limit PRIVATE OpenMP::OpenMP_CXX)
 endif()

@@ -46,13 +46,21 @@ def _shapes(workload: str) -> list[tuple[int, ...]]:
     return SHAPES[workload]
 
 
-def _step(library: Any, case: Case, shapes: list[tuple[int, ...]]) -> Step:
+def make_parameters(shapes: list[tuple[int, ...]]) -> list[Any]:
+    """Random weights with random gradients."""
     import paddle
 
     start = paddle.nn.initializer.Uniform(-0.05, 0.05)
     params = [paddle.create_parameter(s, "float32", default_initializer=start) for s in shapes]
     for param in params:
         (param * paddle.uniform(param.shape, min=-0.01, max=0.01)).sum().backward()
+    return params
+
+
+def _step(library: Any, case: Case, shapes: list[tuple[int, ...]]) -> Step:
+    import paddle
+
+    params = make_parameters(shapes)
     options: dict[str, Any] = {} if case.optimizer == "AdamW" else {"use_multi_tensor": True}
     if case.is_clipped:
         options["grad_clip"] = paddle.nn.ClipGradByGlobalNorm(1.0)

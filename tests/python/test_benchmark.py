@@ -1,6 +1,8 @@
 """The benchmark commands, their refusal of peers on a fallback, and the README's chart."""
 
 import copy
+import itertools
+import random
 import re
 import subprocess
 import sys
@@ -13,6 +15,7 @@ import stepwell
 from benchmarks import chart, fallbacks
 from benchmarks.__main__ import run
 from benchmarks.limit import Traffic
+from benchmarks.survey import cases, worker
 from benchmarks.table_limit import BareTables
 from helpers import ROOT, assert_same, run_python
 from stepwell import _bench
@@ -58,6 +61,33 @@ def test_the_benchmark_prints_its_row_with_the_floor():
     output = run_python("-m", "benchmarks", "tiny", "--torch-only", "--seconds", 0, cwd=ROOT)
     assert re.search(rf"\| tiny, AdamW .* \| {RATIO} \| {RATIO} \| .* \| 16\.02 \|", output)
     assert chart.fastest_peers(output)["tiny, AdamW"].peer == "PyTorch fused, fp32"
+
+
+def test_the_survey_prints_the_worst_case_first():
+    words = "NumPy", "one small tensor", "~merged_adam", stepwell.info()["instruction_set"]
+    output = run_python("-m", "benchmarks.survey", *words, cwd=ROOT)
+    ratios = [float(x) for x in re.findall(r"\| NumPy, in place \| ([\d.]+) ", output)]
+    assert len(ratios) == 4
+    assert ratios == sorted(ratios)
+
+
+def test_the_surveys_sample_has_every_pair_of_facets():
+    def pairs(chosen):
+        return {pair for case in chosen for pair in itertools.combinations(case.facets, 2)}
+
+    every = cases.matching(worker.all_cases(), ["PyTorch", "~MLP", "~LoRA"])
+    sample = cases.sample(every, random.Random(0))
+    assert pairs(sample) == pairs(every)
+    assert len(sample) < len(every) / 20
+
+
+@pytest.mark.parametrize("words", ["AdamW|fp32|8-bit|gaps", "SGD|complex", "around the step|fp16"])
+def test_the_surveys_cases_run(words, monkeypatch):
+    monkeypatch.setattr(worker, "_SECONDS_PER_ROW", 1e-9)
+    words = [*words.split("|"), "one small tensor", "~eval"]
+    assert min(row.result.ratio for row in worker.measure(words, 0)) > 0
+    with pytest.raises(ValueError, match="no case has the words"):
+        worker.measure([*words, "nothing"], 0)
 
 
 @needs_avx2
