@@ -51,6 +51,8 @@ def train(optimizer, steps, first=0):
         for group in optimizer.param_groups:
             for p in group["params"]:
                 p.grad = torch.randn(p.shape, generator=generator).to(p.dtype)
+        if optimizer.param_groups[0].get("loss_scale"):
+            optimizer.scale(torch.ones(()))  # They count as scaled.
         optimizer.step()
 
 
@@ -126,3 +128,16 @@ class SignallingPath:
 def fragments(page, language="py"):
     """The blocks of a docs page that need a test to give them their context."""
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+
+
+def run_with_instruction_set(script, name, threads):
+    """Skips the test if the CPU lacks it, as the library would then use a lesser one."""
+    flags = {"avx2": " avx2", "avx512": " avx512bw"}
+    if flags.get(name, "") not in Path("/proc/cpuinfo").read_text():
+        pytest.skip(f"this CPU lacks {name}")
+    script += "\nimport stepwell; print(*map(stepwell.info().get, ['instruction_set', 'threads']))"
+    *output, last = run_python(
+        "-c", script, STEPWELL_ISA=name, OMP_NUM_THREADS=threads
+    ).splitlines()
+    assert last == f"{name} {threads}"
+    return output

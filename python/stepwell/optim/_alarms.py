@@ -1,41 +1,72 @@
 """Notices training that runs, but not as the user meant."""
 
 import warnings
+import weakref
+
+from torch import Tensor
 
 from stepwell._tensors import local
 from stepwell.optim._contents import Contents
+from stepwell.optim._graphs import is_capturing
 from stepwell.optim._options import Group
 from stepwell.optim._status import Status
-from stepwell.optim._tables import is_handle
+from stepwell.optim._tables import is_handle, version_of_gradient
 
 _SKIPS_BEFORE_WARNING = 20  # A dynamic loss scale needs 16 skips to fall from its start to 1.
 _IDLE_STEPS_BEFORE_WARNING = 3
 
 
+def _first_gradient(groups: list[Group]) -> tuple[weakref.ref[Tensor], int] | None:
+    """Values that differ after another backward pass. None if there is no gradient."""
+    param = next((p for group in groups for p in group["params"] if p.grad is not None), None)
+    return None if param is None else (weakref.ref(param.grad), version_of_gradient(param))
+
+
 class LossScaling:
-    """Whether the loss is scaled as the groups say."""
+    """Refuses a step that would unscale gradients which were not scaled."""
 
     def __init__(self) -> None:
-        self.is_in_use = False  # Whether scale() has been called.
-        self.is_inherited = False  # Whether only a checkpoint has asked for it.
+        self.is_in_use = False  # Whether a loss has been scaled since the last step.
+        self.is_inherited = False  # Whether only a checkpoint has asked for a scale.
+        self._is_captured = False  # A CUDA graph's replay scales the loss without telling us.
+        self._stepped: tuple[weakref.ref[Tensor], int] | None = None  # It may be used again.
+
+    def watch(self, scaled: Tensor) -> Tensor:
+        """A scaled loss counts once a backward pass has gone through it."""
+        if scaled.requires_grad:
+            scaled.register_hook(self._note_use)
+        else:
+            self._note_use(scaled)
+        return scaled
+
+    def _note_use(self, _: Tensor) -> None:
+        self.is_in_use, self.is_inherited = True, False
+        self._is_captured |= is_capturing()
 
     def check(self, groups: list[Group]) -> None:
         if self.is_in_use or groups[0].get("loss_scale") is None:
             return
-        if self.is_inherited:
-            for group in groups:
-                del group["loss_scale"]
-            warnings.warn(
-                "the checkpoint's loss_scale is turned off, as scale() has not been called; "
-                "give the optimizer loss_scale to keep it, or loss_scale=None to drop it silently",
-                stacklevel=1,
-            )
-        else:
+        new, old = _first_gradient(groups), self._stepped
+        if not new or (old and old[0]() is new[0]() and old[1] == new[1]):
+            return
+        if not self.is_inherited:
             raise RuntimeError(
                 "step: the gradients would be divided by loss_scale, but scale() has not been "
-                "called; use optimizer.scale(loss).backward(), and join optimizers that share one "
-                "loss with Combined"
+                "called for them; use optimizer.scale(loss).backward() before each step, and join "
+                "optimizers that share one loss with Combined"
             )
+        for group in groups:
+            del group["loss_scale"]
+        warnings.warn(
+            "the checkpoint's loss_scale is turned off, as scale() has not been called; "
+            "give the optimizer loss_scale to keep it, or loss_scale=None to drop it silently",
+            stacklevel=1,
+        )
+
+    def after_step(self, groups: list[Group]) -> None:
+        if groups[0].get("loss_scale") is not None:
+            self._is_captured |= is_capturing()
+            self.is_in_use, self._stepped = self._is_captured, _first_gradient(groups)
 
 
 class Alarms:

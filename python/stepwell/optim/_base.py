@@ -197,16 +197,15 @@ class Optimizer(_Torch):
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def scale(self, loss: Tensor) -> Tensor:
-        """The loss times the current loss scale, for `backward()`."""
+        """The loss times the current loss scale. Each `backward()` must start from its result."""
         self._refuse_if_member("scale()")
         groups, parts = self.param_groups, self._parts
         with parts.guard.lock:
-            parts.loss_scaling.is_in_use = True
             if groups[0].get("loss_scale") is None:
                 return loss
             parts.status.follow(groups)
             wide = loss.to(torch.promote_types(loss.dtype, torch.float32))
-            return parts.status.scale(wide, groups)
+            return parts.loss_scaling.watch(parts.status.scale(wide, groups))
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _report(self, name: str, dtype: torch.dtype) -> Tensor:
@@ -327,7 +326,7 @@ class Optimizer(_Torch):
             "_process_group": parts.peers.process_group,
             "_given_options": self._given_options,
             "_in_backward": self._in_backward,
-            "_loss_scaling": vars(parts.loss_scaling),
+            "_loss_scaling": {k: v for k, v in vars(parts.loss_scaling).items() if k[0] != "_"},
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -63,6 +63,7 @@ class Driver:
         call.grad_scaler = scaler
         had_gradients = self._take(call)
         parts.captures.after_step()
+        parts.loss_scaling.after_step(contents.groups)
         parts.masters.is_resuming = False
         if request := self.request:
             self.request = None

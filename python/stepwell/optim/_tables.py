@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from stepwell import _native
+from stepwell import _native, _torch_private
 from stepwell._link_protocol import TableLink, link_of
 from stepwell._rows import Team
 from stepwell._tensors import LINK
@@ -21,9 +21,11 @@ def has_gradients(handle: Tensor) -> bool:
     return bool(link_of(handle).pending)
 
 
-def version_of_gradient(handle: Tensor) -> int:
-    """It changes when a backward pass adds to the gradient, or something scales it."""
-    records = link_of(handle).pending
+def version_of_gradient(param: Any) -> int:
+    """For any parameter. It changes when something adds to the gradient, or scales it."""
+    if not is_handle(param):
+        return _torch_private.version_of(param.grad)
+    records = link_of(param).pending
     return id(records[-1]) if records else 0
 
 

@@ -84,11 +84,10 @@ def test_clipping_loss_scale_skips_and_average(kind, settings):
     ours, theirs = weights(), weights()
     options = {"max_grad_norm": 2.0, "loss_scale": 1024.0, "ema_decay": 0.75}
     optimizer, oracle = kind(ours, **settings, **options), original(kind)(theirs, **settings)
-    optimizer.scale(torch.ones(()))
     averages = [q.detach().clone() for q in theirs]
     for step in range(3):
-        train(ours, optimizer, [step], factor=torch.inf)
-        train(ours, optimizer, [step], factor=1024)
+        for factor in (torch.inf, 1):
+            train(ours, optimizer, [step], factor=optimizer.scale(torch.tensor(factor)).item())
         train(theirs, oracle, [step], before_step=lambda: torch.nn.utils.clip_grad_norm_(theirs, 2))
         averages = [a.lerp(q.detach(), 0.25) for a, q in zip(averages, theirs, strict=True)]
     assert optimizer.skipped_steps == 3

@@ -183,7 +183,6 @@ def test_getting_the_state_takes_no_step(name, settings, steps):
         model, optimizer = built(
             getattr(optim, name), **settings, loss_scale=optim.DynamicLossScale(8, 2)
         )
-        optimizer.scale(torch.ones(()))
         train(optimizer, steps)
         optimizer.zero_grad()
         if gets_state:

@@ -48,15 +48,14 @@ def test_a_skipped_step_leaves_no_trace(name, options, guard, bad):
     params = parameters((100,), (3,), dtype=torch.bfloat16)
     options = options | guard | {"state_dtype": torch.bfloat16}
     optimizer, undisturbed = (getattr(optim, name)(p, **options) for p in (params, copies(params)))
-    optimizer.scale(torch.ones(()))
     for step in range(2):
+        optimizer.scale(torch.ones(()))
         give_gradients(params)
         params[1].grad[2] = bad
         optimizer.step()
         assert optimizer.skipped
         assert not optimizer.grad_norm.isfinite()
         for each in (optimizer, undisturbed):
-            each.scale(torch.ones(()))
             train(each, 1, first=step)
     assert_same(snapshot(optimizer), snapshot(undisturbed))
     assert (optimizer.skipped.item(), optimizer.skipped_steps.item()) == (False, 2)
@@ -77,7 +76,7 @@ def test_the_dynamic_scale_by_default():
     assert optimizer.scale(one) == 65536
     p.grad = torch.tensor([torch.inf])
     optimizer.step()
-    p.grad.zero_()
+    optimizer.scale(p.grad.zero_())
     for _ in range(1999):
         optimizer.step()
     assert optimizer.scale(one) == 32768
@@ -85,12 +84,33 @@ def test_the_dynamic_scale_by_default():
     assert optimizer.scale(one) == 65536
 
 
-def test_a_forgotten_scale_call_is_refused_before_any_write():
-    optimizer = optim.SGD(parameters(1), loss_scale=8)
-    before = snapshot(optimizer)
+@pytest.mark.parametrize("good_steps", [0, 2])
+@pytest.mark.parametrize("in_backward", [False, True])
+@pytest.mark.parametrize("drops_the_result", [False, True])
+def test_an_unscaled_loss_is_refused_before_any_write(good_steps, in_backward, drops_the_result):
+    (p,) = parameters(1)
+    optimizer = optim.SGD([p], loss_scale=8, in_backward=in_backward)
+    for _ in range(good_steps):
+        optimizer.scale(p.sum()).backward()
+        optimizer.step()
+        optimizer.zero_grad(set_to_none=False)
+    before, loss = snapshot(optimizer), p.sum()
+    if drops_the_result:
+        optimizer.scale(loss)
     with pytest.raises(RuntimeError, match=r"scale\(\) has not been called"):
-        train(optimizer, 1)
+        loss.backward(), optimizer.step()
     assert_same(snapshot(optimizer), before)
+
+
+def test_a_step_on_the_same_gradients_or_on_none_needs_no_new_scaled_loss():
+    p = torch.nn.Parameter(torch.zeros(1))
+    optimizer = optim.SGD([p], lr=1, loss_scale=8)
+    optimizer.scale(p.sum()).backward()
+    optimizer.step()
+    optimizer.step()
+    optimizer.zero_grad()
+    optimizer.step()
+    assert p.item() == -2
 
 
 @pytest.mark.parametrize("by_scaler", [False, True])

@@ -59,7 +59,6 @@ def test_resume_is_exact(how):
     options = {"max_grad_norm": 1.0, "loss_scale": optim.DynamicLossScale(2, 2)}
     params = parameters((50,), (70,), dtype=torch.bfloat16)
     straight, _ = combined(params, **options)
-    straight.scale(torch.ones(()))
     train(straight, 3)
     if how == "state_dict":
         resumed, _ = combined(copies(params), **options)

@@ -25,7 +25,6 @@ def test_resume_is_exact(name, options, state_dtype, master_weights):
     saved_options = {"seed": 9, "max_grad_norm": 5.0, "loss_scale": optim.DynamicLossScale(2, 3)}
     params = mixed_parameters()
     straight = getattr(optim, name)(params, **options, **storage, **saved_options)
-    straight.scale(torch.ones(()))
     train(straight, 5)
 
     resumed = getattr(optim, name)(copies(params), **storage)

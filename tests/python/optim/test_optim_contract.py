@@ -154,7 +154,6 @@ def test_a_copy_keeps_options_and_loss_scale(duplicate):
     options = {"max_grad_norm": 0.1, "state_dtype": torch.int8, "seed": 3, "fused": True}
     params = parameters((100,), dtype=torch.bfloat16)
     optimizer = optim.AdamW(params, loss_scale=optim.DynamicLossScale(4, 2), **options)
-    optimizer.scale(torch.ones(()))
     train(optimizer, 3)
     twin = duplicate(optimizer)
     for each in (optimizer, twin):
