@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +12,7 @@ import torch
 from torch import Tensor
 
 from stepwell import _torch_private
+from stepwell._process_groups import has_several_ranks
 from stepwell.optim import _tables
 from stepwell.optim._control import Control
 from stepwell.optim._driver import ClipRequest
@@ -17,13 +20,23 @@ from stepwell.optim._driver import ClipRequest
 
 def _gradient_versions(control: Control) -> list[tuple[int, int]]:
     """Values that differ once a parameter's gradient has been edited, replaced or freed."""
-    return [(id(p.grad), _version_of_gradient(p)) for p in control.params if p.grad is not None]
+    params = (p for p in control.params if p.grad is not None)
+    return [(id(p.grad), _tables.version_of_gradient(p)) for p in params]
 
 
-def _version_of_gradient(param: Any) -> int:
-    if _tables.is_handle(param):
-        return _tables.version_of_gradient(param)
-    return _torch_private.version_of(param.grad)
+def _has_alias(grad: Tensor) -> bool:
+    """Whether another tensor, such as an earlier `.data`, could change it unseen.
+
+    On several ranks it is not asked, as DDP and FSDP cut gradients from blocks that they keep.
+    """
+    is_plain = type(grad) is Tensor and not grad.is_sparse
+    return is_plain and _torch_private.shares_memory(grad)
+
+
+@functools.cache
+def _watched(kind: type) -> type:
+    """The class of a gradient that is yet to be clipped. Any use of it has that done first."""
+    return type(kind)(kind.__name__, (kind,), {"__torch_function__": classmethod(_call)})
 
 
 class _Deferred(ClipRequest):
@@ -38,12 +51,42 @@ class _Deferred(ClipRequest):
         self._versions = _gradient_versions(control)
         # Dropped when it is done, so that a norm which the user keeps holds nothing else alive.
         self._pending: Any = control, clip_now, measure
+        self._watched: list[weakref.ref[Tensor]] = []
+
+    def watch(self) -> None:
+        """Until the step, `.grad` is not what the caller expects, so nothing may use it unseen."""
+        params = (p for p in self._pending[0].params if not _tables.is_handle(p))
+        grads = [p.grad for p in params if p.grad is not None]
+        if not has_several_ranks() and any(map(_has_alias, grads)):
+            self.settle()
+            return
+        self._watched = list(map(weakref.ref, grads))
+        for grad in grads:
+            grad._stepwell_request, grad.__class__ = self, _watched(type(grad))
+
+    def _unwatch(self) -> None:
+        while self._watched:
+            grad: Any = self._watched.pop()()
+            if hasattr(grad, "_stepwell_request"):
+                del grad._stepwell_request
+                grad.__class__ = type(grad).__base__
+
+    def before_use(self) -> None:
+        # If only some ranks clipped now, they would wait for the others, or round in another way.
+        if has_several_ranks():
+            raise RuntimeError(
+                "attach: on several ranks, gradients cannot be used between the call to clip them "
+                "and the step; use them before it, or clip with torch.nn.utils.clip_grad_norm_"
+            )
+        self.settle()
 
     def done(self, norm: Tensor) -> None:
+        self._unwatch()
         super().done(norm if self.norm is None else self.norm)
         self._pending = None
 
     def before_step(self) -> None:
+        self._unwatch()
         control = self._pending[0]
         if _gradient_versions(control) not in (self._versions, []):
             control.request = None
@@ -62,9 +105,11 @@ class _Deferred(ClipRequest):
 
     def read(self) -> Tensor:
         if self.norm is None:
+            self._unwatch()
             control, _, measure = self._pending
             if measure and _gradient_versions(control) == self._versions:
                 self.norm = measure()
+                self.watch()
             else:
                 self.settle()
         return super().read()
@@ -91,14 +136,31 @@ def defer(
             f"them; give the optimizer max_grad_norm={limit}"
         )
     settle(control)
-    control.request = _Deferred(control, float(limit), clip_now, measure)
-    return _PendingNorm.of(control.request)
+    control.request = request = _Deferred(control, float(limit), clip_now, measure)
+    request.watch()
+    return _PendingNorm.of(request)
 
 
 def settle(control: Control) -> None:
     """Does a clipping that was left to the step, as something else is about to come first."""
     if isinstance(control.request, _Deferred):
         control.request.settle()
+
+
+def _call(_: type, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    keywords = {name: _ready(value) for name, value in (kwargs or {}).items()}
+    return function(*_ready(args), **keywords)
+
+
+def _ready(value: Any) -> Any:
+    """An argument of one of PyTorch's functions, once any clipping that it waits for is done."""
+    if type(value) in (list, tuple):
+        return type(value)(map(_ready, value))
+    if isinstance(value, _PendingNorm):
+        return value._request.read()
+    if isinstance(value, Tensor) and (request := getattr(value, "_stepwell_request", None)):
+        request.before_use()
+    return value
 
 
 class _PendingNorm(Tensor):
@@ -113,25 +175,8 @@ class _PendingNorm(Tensor):
         norm._request = request
         return norm
 
-    @classmethod
-    def __torch_function__(
-        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        keywords = {name: _replaced(value) for name, value in (kwargs or {}).items()}
-        return function(*_replaced(args), **keywords)
-
-    @classmethod
-    def __torch_dispatch__(  # type: ignore[override]
-        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        """For the few functions, such as `torch.tensor`, that do not ask the method above."""
-        return cls.__torch_function__(function, types, args, kwargs)
+    # The second is for the few functions, such as `torch.tensor`, that do not ask the first.
+    __torch_function__ = __torch_dispatch__ = classmethod(_call)  # type: ignore[assignment]
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self._request.read().__reduce_ex__(protocol)
-
-
-def _replaced(value: Any) -> Any:
-    if type(value) in (list, tuple):
-        return type(value)(map(_replaced, value))
-    return value._request.read() if isinstance(value, _PendingNorm) else value

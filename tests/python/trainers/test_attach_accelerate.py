@@ -55,7 +55,27 @@ def clip_and_copy(accelerator, model):
         return torch.tensor(clip_all(accelerator, model))
 
 
+def clip_then_edit_data(accelerator, model):
+    norm = clip_all(accelerator, model)
+    model[0].weight.grad.data.add_(1)
+    return norm
+
+
+def clip_then_edit_an_earlier_alias(accelerator, model):
+    alias, norm = model[0].weight.grad.data, clip_all(accelerator, model)
+    alias.add_(1)
+    return norm
+
+
+def clip_then_read(accelerator, model):
+    clip_all(accelerator, model)
+    return torch.cat(tensors=[p.grad for p in (model[0].bias, model[1].bias)]).norm()
+
+
 CLIPS = [
+    clip_then_edit_data,
+    clip_then_edit_an_earlier_alias,
+    clip_then_read,
     clip_all,
     clip_and_look,
     clip_twice,
@@ -187,9 +207,9 @@ def test_the_norm_is_true_or_nan_if_the_prepared_optimizer_never_steps():
         torch.testing.assert_close(found + 0, norm, equal_nan=True)
 
 
-def test_an_edit_between_clipping_and_the_step_is_refused():
+def test_replacing_a_gradient_between_clipping_and_the_step_is_refused():
     loop, _ = clipped(optim)
-    loop.model[0].weight.grad[0] = 0
+    loop.model[0].weight.grad = torch.ones(3, 4)
     with pytest.raises(RuntimeError, match="changed after the call to clip"):
         loop.optimizer.step()
 
