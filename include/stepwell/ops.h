@@ -116,6 +116,7 @@ struct MergedParameter {
 
 /// The step of Paddle's optimizer classes: the operators' update for weights, and step()'s for
 /// tables, under one norm. Of the options it reads `max_grad_norm`, `seed` and `name_of`.
+/// Where a master no longer rounds to its weight, the step starts from the weight.
 void merged_step(std::span<const MergedParameter> parameters,
                  std::span<const TableParameter> tables, std::span<const MergedGroup> groups,
                  const StepOptions& options = {}, const Context& context = {});

@@ -37,9 +37,9 @@ struct GeneralShape<float> {
 
   using Value = float;
   using Rules = rule::All;
-  using Weight =
-      Any<format::Nearest<Bf16>, format::Nearest<Fp16>, format::Stochastic<Fp16>,
-          format::Mastered<Bf16>, format::Mastered<Fp16>, format::Tracked<Fp16>, format::Split>;
+  using Weight = Any<format::Nearest<Bf16>, format::Nearest<Fp16>, format::Stochastic<Fp16>,
+                     format::Mastered<Bf16>, format::Mastered<Fp16>, format::Tracked<Bf16>,
+                     format::Tracked<Fp16>, format::Split>;
   using Grad = Choice<true, format::F32, format::Nearest<Bf16>, format::Nearest<Fp16>>;
   template <std::size_t>
   using Moment = Any<format::Block8<false>, format::Block8<true>>;

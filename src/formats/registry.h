@@ -12,9 +12,9 @@ namespace stepwell::format {
 using F32 = Exact<float>;
 using F64 = Exact<double>;
 
-using All =
-    TypeList<F32, F64, Nearest<Bf16>, Nearest<Fp16>, Stochastic<Bf16>, Stochastic<Fp16>,
-             Mastered<Bf16>, Mastered<Fp16>, Tracked<Fp16>, Split, Block8<false>, Block8<true>>;
+using All = TypeList<F32, F64, Nearest<Bf16>, Nearest<Fp16>, Stochastic<Bf16>, Stochastic<Fp16>,
+                     Mastered<Bf16>, Mastered<Fp16>, Tracked<Fp16>, Split, Block8<false>,
+                     Block8<true>, Tracked<Bf16>>;
 using Id = std::uint8_t;
 
 template <class Format>

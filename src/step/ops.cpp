@@ -14,17 +14,30 @@ using base::Range;
 
 using MomentNames = std::array<const char*, kMaxMoments>;
 
+struct Mode {
+  bool lazy = false;
+  /// An operator's caller owns the masters. But an optimizer's user may load other weights, which
+  /// a step from the old masters would undo.
+  bool live_weight_wins = false;
+};
+
+template <class Half>
+format::Id master_format(Mode mode) {
+  using namespace format;
+  return mode.live_weight_wins ? kId<Tracked<Half>> : kId<Mastered<Half>>;
+}
+
 /// Adds a job under the latest schedule, with Paddle's rules of precision.
 template <class R>
 void add_job(Resources& resources, std::uint32_t id, Parameter tensors, const MomentNames& names,
-             bool lazy) {
+             Mode mode) {
   using namespace format;
   const DType weight = tensors.weight.dtype(), full = base::widened(weight);
   const bool draws = bool(tensors.step);
   plan::Recipe recipe{
       .rule = rule::All::kId<R>,
       .weight_format = draws ? plan::trained_format(weight, false) : plan::plain_format(weight),
-      .lazy = lazy,
+      .lazy = mode.lazy,
       .schedule = static_cast<std::uint32_t>(resources.plan.schedules.size() - 1)};
   StateSpec& state = recipe.state;
   for (const rule::Buffer& buffer : R::kState) {
@@ -37,7 +50,8 @@ void add_job(Resources& resources, std::uint32_t id, Parameter tensors, const Mo
   }
   if (tensors.master && base::is_half(weight)) {
     state.master_dtype = DType::float32;
-    recipe.weight_format = weight == DType::bfloat16 ? kId<Mastered<Bf16>> : kId<Mastered<Fp16>>;
+    recipe.weight_format =
+        weight == DType::bfloat16 ? master_format<Bf16>(mode) : master_format<Fp16>(mode);
   } else if (tensors.master.dtype() == weight) {
     tensors.master = {};
   }
@@ -78,7 +92,7 @@ void add_tensor(Resources& resources, std::uint32_t i, const MomentumTensor& ten
 
   const Parameter tensors{
       tensor.param, tensor.grad, {}, tensor.master_param, {{{tensor.velocity}}}};
-  add_job<rule::Momentum>(resources, i, tensors, {"velocities"}, false);
+  add_job<rule::Momentum>(resources, i, tensors, {"velocities"}, {});
 }
 
 plan::Input bind_power(Resources& resources, Label label, const TensorView& power, bool advances,
@@ -94,7 +108,7 @@ plan::Input bind_power(Resources& resources, Label label, const TensorView& powe
 
 /// Adds an Adam job under the latest schedule, which gets the powers.
 void add_adam_job(Resources& resources, std::uint32_t id, const MergedParameter& parameter,
-                  bool amsgrad, bool advances, bool lazy) {
+                  bool amsgrad, bool advances, Mode mode) {
   plan::Schedule& schedule = resources.plan.schedules.back();
   const Device device = parameter.tensors.weight.device();
   schedule.advances_powers = advances;
@@ -102,7 +116,7 @@ void add_adam_job(Resources& resources, std::uint32_t id, const MergedParameter&
       bind_power(resources, {"beta1_pows", id}, parameter.beta1_pow, advances, device),
       bind_power(resources, {"beta2_pows", id}, parameter.beta2_pow, advances, device)};
   const auto add = amsgrad ? add_job<rule::Amsgrad> : add_job<rule::Adam>;
-  add(resources, id, parameter.tensors, {"moments1", "moments2", "moments2_max"}, lazy);
+  add(resources, id, parameter.tensors, {"moments1", "moments2", "moments2_max"}, mode);
 }
 
 /// Adam is AdamW without decay.
@@ -132,7 +146,7 @@ void add_tensor(Resources& resources, std::uint32_t i, const Tensor& tensor,
                           tensor.master_param,
                           {{{tensor.moment1}, {tensor.moment2}, {tensor.moment2_max}}}};
   add_adam_job(resources, i, {tensors, tensor.beta1_pow, tensor.beta2_pow}, settings.amsgrad,
-               !options.use_global_beta_pow, options.lazy_mode);
+               !options.use_global_beta_pow, {.lazy = options.lazy_mode});
 }
 
 template <class Tensor, class Options>
@@ -213,14 +227,15 @@ class MergedBinder final : public Binder {
     const MergedGroup& group = group_of(*resources.plan.call, id, tensors.group);
     resources.jobs.check_weight(id, tensors.weight);
     resources.plan.schedules.push_back(resources.plan.schedules[tensors.group]);
+    const Mode mode{.lazy = group.lazy_mode, .live_weight_wins = true};
     if (const auto* sgd = std::get_if<rules::SGD>(&group.rule)) {
       const bool has_momentum = sgd->momentum != 0 || tensors.moments[0].values;
       const auto add_sgd = has_momentum ? add_job<rule::Momentum> : add_job<rule::Descent>;
-      return add_sgd(resources, id, tensors, {"the velocity"}, group.lazy_mode);
+      return add_sgd(resources, id, tensors, {"the velocity"}, mode);
     }
     const auto* adam = std::get_if<rules::Adam>(&group.rule);
     const bool amsgrad = adam ? adam->amsgrad : std::get<rules::AdamW>(group.rule).amsgrad;
-    add_adam_job(resources, id, parameter, amsgrad, true, group.lazy_mode);
+    add_adam_job(resources, id, parameter, amsgrad, true, mode);
   }
 
   std::span<const MergedParameter> parameters_;

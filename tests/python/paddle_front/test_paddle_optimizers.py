@@ -306,6 +306,15 @@ def test_any_precision_keeps_small_steps_and_resumes_exactly(name, dtype, option
     assert (1 - found).mean() == pytest.approx((1 - expected).mean(), rel=0.15)
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_a_master_does_not_undo_weights_that_were_loaded(dtype):
+    model = cast(build(), dtype)
+    optimizer = ours.AdamW(1e-6, parameters=model.parameters(), multi_precision=True)
+    descend(model, optimizer, range(2))
+    model.set_state_dict({name: paddle.full_like(p, 3) for name, p in model.state_dict().items()})
+    assert (descend(model, optimizer, range(1)) == 3).all()
+
+
 def test_state_is_converted_between_precisions():
     model = build()
     optimizer = theirs.Adam(parameters=model.parameters())
