@@ -1,16 +1,9 @@
 """What the tests of `stepwell.trainers` share."""
 
-import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 TOKENS = (torch.arange(64)[:, None] * 3 + torch.arange(8)) % 16
-
-
-@pytest.fixture
-def no_collections(monkeypatch):
-    """Accelerate collects garbage at each train(), which takes longer than our tiny models do."""
-    monkeypatch.setattr("gc.collect", lambda *_: 0)
 
 
 class GradientWatch(TorchDispatchMode):

@@ -21,3 +21,9 @@ def _ctrl_c_raises():
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     yield
     signal.signal(signal.SIGINT, previous)
+
+
+@pytest.fixture
+def no_collections(monkeypatch):
+    """Accelerate collects garbage at each train(), which takes longer than our tiny models do."""
+    monkeypatch.setattr("gc.collect", lambda *_: 0)

@@ -62,7 +62,8 @@ def with_accelerate(library, config, folder=None, resumes=False, **options):
 def with_transformers(folder, config, attaches):
     import accelerate
     import transformers
-    from test_attach_transformers import ROWS, llama
+
+    from tiny_llama import ROWS, llama
 
     accelerate.state.AcceleratorState._reset_state(True)
     config = config | {"zero_force_ds_cpu_optimizer": attaches}

@@ -4,12 +4,11 @@ import peft
 import pytest
 import torch
 import transformers
-from test_attach_transformers import ROWS, llama, outcome, trainer_of, with_lora
 
-from attached import no_collections  # noqa: F401
 from helpers import assert_same, copies, give_gradients, parameters, through_a_file, train
 from stepwell import optim
 from stepwell.trainers import Adafactor, attach
+from tiny_llama import ROWS, llama, outcome, trainer_of, with_lora
 
 pytestmark = pytest.mark.usefixtures("no_collections")
 

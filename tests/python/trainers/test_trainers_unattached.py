@@ -7,7 +7,6 @@ import pytest
 import torch
 import transformers
 
-from attached import no_collections  # noqa: F401
 from helpers import assert_same, snapshot
 from stepwell import optim
 
