@@ -11,8 +11,8 @@ namespace sw = stepwell;
 template <class Result, class Found>
 constexpr bool kGives = std::is_convertible_v<Found, Result>;
 
-[[maybe_unused]] void a_program(sw::Optimizer& optimizer, sw::Table& table, sw::TensorView t,
-                                sw::Table::Keys keys, std::span<float> rows) {
+void a_program(sw::Optimizer& optimizer, sw::Table& table, sw::TensorView t, sw::Table::Keys keys,
+               std::span<float> rows) {
   sw::Workspace workspace;
   const sw::Context context{
       .threads = 1, .workspace = &workspace, .stream = nullptr, .streams = {}};
@@ -82,8 +82,7 @@ constexpr bool kGives = std::is_convertible_v<Found, Result>;
                 kGives<const sw::Error&, sw::FileError>);
 }
 
-[[maybe_unused]] void use_a_collection(std::vector<sw::Table> tables, sw::Table::Keys keys,
-                                       std::span<float> out) {
+void use_a_collection(std::vector<sw::Table> tables, sw::Table::Keys keys, std::span<float> out) {
   sw::TableCollection features(std::move(tables), {{"name", 0, true, 0}});
   const sw::TableCollection::Bags inputs[] = {{keys, {}, out, true}};
   const sw::TableCollection::Gradient gradients[] = {{features.pull(1, inputs, out), out}};
@@ -94,13 +93,44 @@ constexpr bool kGives = std::is_convertible_v<Found, Result>;
   features.table(0) = sw::Table(features.dim() + features.column(0), {});
 }
 
-[[maybe_unused]] void serve(const sw::Table& table, sw::Snapshot::Keys keys, std::span<float> rows,
-                            std::span<bool> found) {
+void serve(const sw::Table& table, sw::Snapshot::Keys keys, std::span<float> rows,
+           std::span<bool> found) {
   table.export_to("", {sw::DType::int8, true, sw::Progress()});
   sw::Snapshot snapshot("");
   const sw::Snapshot copy(snapshot);
   if (snapshot.refresh(nullptr) && copy.size() > copy.dim()) copy.lookup(keys, rows);
   copy.contains(keys, found);
+}
+
+void train_and_resume(sw::Optimizer& optimizer, sw::TableCollection& features, sw::TensorView t,
+                      sw::Table::Keys keys, std::span<float> rows) {
+  const sw::TableCollection::Bags inputs[] = {{keys}};
+  optimizer.add_gradient(optimizer.add("features", features), features.pull(1, inputs, rows), rows);
+  const std::size_t weight = optimizer.add("weight", t, t);
+  optimizer.add_buffer("buffer", t);
+  optimizer.write_master(weight, t);
+  optimizer.update(weight, t);
+  optimizer.train();
+  optimizer.eval();
+  optimizer.swap_in_average();
+  optimizer.swap_back();
+  if (sw::checkpoint::exists("")) optimizer.save("", optimizer.load("").as_int(), {.delta = true});
+  const std::uint64_t hashed[] = {sw::hash_key("")};
+  const sw::TableCollection::Bags known[] = {{hashed}};
+  sw::SnapshotCollection({sw::Snapshot("")}, {{.name = "name"}}).lookup(1, known, rows);
+}
+
+/// The functions above never run. Unless something may call them, the compiler drops them, and a
+/// function that is declared but no longer defined would pass.
+TEST(Api, Links) {
+  const auto keep = [](auto* function) {
+    auto* volatile kept = function;
+    EXPECT_NE(kept, nullptr);
+  };
+  keep(a_program);
+  keep(use_a_collection);
+  keep(serve);
+  keep(train_and_resume);
 }
 
 TEST(Api, Interpolates) {

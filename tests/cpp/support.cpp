@@ -101,7 +101,13 @@ std::vector<Bytes> state_bytes(Optimizer& optimizer) {
 
 void for_each_isa(const std::function<void()>& body) {
   for (const cpu::Isa isa : {cpu::Isa::baseline, cpu::Isa::avx2, cpu::Isa::avx512}) {
-    if (isa > cpu::best_supported_isa()) break;
+    if (isa > cpu::best_supported_isa()) {
+#ifdef __x86_64__
+      GTEST_SKIP() << "it has run only up to " << instruction_set() << ", this CPU's best";
+#else
+      return;
+#endif
+    }
     cpu::force_isa(isa);
     SCOPED_TRACE(instruction_set());
     body();

@@ -52,7 +52,8 @@ class Buffer {
 Bytes bytes_of(const TensorView& tensor);
 std::vector<Bytes> state_bytes(Optimizer& optimizer);
 
-/// Runs `body` under each instruction set that this CPU has.
+/// Runs `body` under each instruction set that this CPU has. If it lacks one that the library was
+/// built for, a test that has not failed counts as skipped.
 void for_each_isa(const std::function<void()>& body);
 
 inline auto refuses(const std::string& words) {

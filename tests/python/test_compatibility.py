@@ -3,6 +3,7 @@
 The files in pinned/ are never written again. New names may be added to api.txt, and none removed.
 """
 
+import ast
 import inspect
 import json
 import re
@@ -61,6 +62,33 @@ def test_the_public_api_is_the_pinned_one():
     script = "import test_compatibility as t; print(*sorted(set(t.public_api())), sep='\\n')"
     found = run_python("-c", script, cwd=PINNED.parent)
     assert found.splitlines() == (PINNED / "api.txt").read_text().splitlines()
+
+
+def signatures(path):
+    """By name, the arguments that go by position, and the defaults of all. None stands for none."""
+    found = {}
+    for name, _, rest in (line.partition("(") for line in path.read_text().splitlines()):
+        given = ast.parse(f"def f({rest or ')'}: ...").body[0].args
+        positional = [each.arg for each in given.posonlyargs + given.args]
+        names = positional + [each.arg for each in given.kwonlyargs]
+        values = [None] * (len(positional) - len(given.defaults)) + given.defaults
+        texts = (value and ast.unparse(value) for value in values + given.kw_defaults)
+        found[name] = positional, dict(zip(names, texts, strict=True))
+    return found
+
+
+def test_every_call_of_the_released_api_still_works():
+    """So that writing api.txt anew cannot hide a name or a default that has gone."""
+    present = signatures(PINNED / "api.txt")
+    for name, (positional, defaults) in signatures(PINNED / "9cad8ff" / "api.txt").items():
+        if name == "stepwell.optim options":  # Each now has a line of its own.
+            given = {key: value for key, value in defaults.items() if value}
+            assert {f"stepwell.optim option {k}={v}" for k, v in given.items()} <= present.keys()
+            continue
+        now_positional, now = present[name]
+        assert now_positional[: len(positional)] == positional, name
+        assert all(now[key] == value or value is None for key, value in defaults.items()), name
+        assert all(now[key] for key in now.keys() - defaults.keys()), name
 
 
 def test_the_docs_name_all_that_is_public():

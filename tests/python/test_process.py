@@ -8,7 +8,15 @@ import pytest
 import torch
 
 import stepwell
-from helpers import assert_same, copies, parameters, run_python, snapshot, train
+from helpers import (
+    assert_same,
+    copies,
+    parameters,
+    run_python,
+    run_with_instruction_set,
+    snapshot,
+    train,
+)
 from stepwell import optim
 
 STEP_WITHOUT_TORCH = """
@@ -23,15 +31,14 @@ def step():
 """
 
 
-def test_the_environment_picks_the_instruction_set_and_threads_but_not_the_bits():
-    script = STEP_WITHOUT_TORCH + "print(step(), *stepwell.info().values())"
-    outputs = [
-        run_python("-c", script, STEPWELL_ISA=isa, OMP_NUM_THREADS=threads).split()
-        for isa, threads in [("baseline", "1"), ("avx2", "3"), ("avx512", "2")]
-    ]
-    assert len({output[0] for output in outputs}) == 1
-    assert outputs[0][2:4] == ["baseline", "1"]
-    assert outputs[1][2:4] in (["avx2", "3"], ["baseline", "3"])
+@pytest.mark.parametrize(("name", "threads"), [("baseline", "3"), ("avx2", "3"), ("avx512", "2")])
+def test_the_environment_picks_the_instruction_set_and_threads_but_not_the_bits(name, threads):
+    script = STEP_WITHOUT_TORCH + "print(step())"
+    found = run_with_instruction_set(script, name, threads)
+    assert found == run_with_instruction_set(script, "baseline", "1")
+
+
+def test_an_unknown_instruction_set_is_refused():
     error = run_python("-m", "stepwell", "info", STEPWELL_ISA="sse9", check=False)
     assert "STEPWELL_ISA must be baseline, avx2 or avx512, got 'sse9'" in error
 

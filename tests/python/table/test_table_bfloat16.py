@@ -9,7 +9,7 @@ import safetensors.torch
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
 
-from helpers import RULES, contents, run_python, through_a_file
+from helpers import RULES, contents, run_with_instruction_set, through_a_file
 from ranks import on_ranks
 from stepwell import Snapshot, Table, checkpoint, distributed, init, nn, optim, rules
 
@@ -94,7 +94,8 @@ def test_a_slow_moment_decays(tmp_path):
     assert moment.double().mean().item() == pytest.approx(1e-3 * 0.999**699, rel=0.02)
 
 
-def test_the_bits_depend_on_neither_the_threads_nor_the_instruction_set():
+@pytest.mark.parametrize(("name", "threads"), [("baseline", "3"), ("avx2", "3"), ("avx512", "2")])
+def test_the_bits_depend_on_neither_the_threads_nor_the_instruction_set(name, threads):
     script = """
 import hashlib, numpy as np, stepwell
 for dim, how in [(19, "sum"), (64, "sequential")]:
@@ -106,10 +107,8 @@ for dim, how in [(19, "sum"), (64, "sequential")]:
         table.push(keys, generator.normal(size=(20000, dim)), duplicates=how)
     print(hashlib.sha256(table.lookup(table.keys())).hexdigest())
 """
-    setups = [("baseline", "1"), ("avx2", "3"), ("avx512", "2")]
-    assert (
-        len({run_python("-c", script, STEPWELL_ISA=i, OMP_NUM_THREADS=n) for i, n in setups}) == 1
-    )
+    found = run_with_instruction_set(script, name, threads)
+    assert found == run_with_instruction_set(script, "baseline", "1")
 
 
 def test_training_resumes_exactly_from_a_copy_a_save_and_a_delta(tmp_path):
