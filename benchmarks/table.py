@@ -71,7 +71,9 @@ def training_step(
     return step
 
 
-def our_step(case: Case, rows: int, batches: Tensor, grad: Tensor, **options: Any) -> Step:
+def our_step(
+    case: Case, rows: int, batches: Tensor, grad: Tensor, *, rowwise: bool = False, **options: Any
+) -> Step:
     """Our training step on the keys that the row numbers in `batches` stand for.
 
     Every row is first trained once, so that the timed steps neither add keys nor touch new pages.
@@ -84,7 +86,7 @@ def our_step(case: Case, rows: int, batches: Tensor, grad: Tensor, **options: An
         optimizer = optim.Adagrad(module.parameters(), rowwise=True)
     else:
         module, shape = nn.Embedding(case.dim, **options), (-1, 1)
-        optimizer = optim.Adam(module.parameters())
+        optimizer = optim.Adam(module.parameters(), rowwise=rowwise)
     for chunk in keys.split(BATCH):
         module(chunk.view(shape)).sum().backward()
         optimizer.step()

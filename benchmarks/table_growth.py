@@ -5,7 +5,7 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,6 +17,10 @@ from stepwell._timing import compare
 
 _DIM = 16
 _ROWS = 10_000_000
+_SMALLER: dict[str, dict[str, Any]] = {
+    "bfloat16 rows": {"row_dtype": "bfloat16"},
+    "row-wise moments": {"rowwise": True},
+}
 
 
 def _grow(target: Table) -> Iterator[None]:
@@ -88,10 +92,11 @@ def _slowest_batch(_: float) -> str:
     return f"{max(times) / median:.2f} times {1e3 * median:.1f} ms"
 
 
-def _bfloat16_memory(_: float) -> str:
+def _memory_against_adam(options: dict[str, Any], _: float) -> str:
     sizes = []
-    for dtype in ("bfloat16", "float32"):
-        before, target = memory.resident(), Table(64, rule=rules.Adam(), dtype=dtype)
+    for own in (options, {}):
+        before, rule = memory.resident(), rules.Adam(rowwise=own.get("rowwise", False))
+        target = Table(64, rule=rule, dtype=own.get("row_dtype", "float32"))
         for _batch in zip(range(table.ROWS // BATCH), _grow(target), strict=False):
             pass
         sizes.append((memory.resident() - before) / len(target))
@@ -99,13 +104,10 @@ def _bfloat16_memory(_: float) -> str:
     return f"{sizes[0] / sizes[1]:.3f} times: {sizes[0]:.0f} bytes per row against {sizes[1]:.0f}"
 
 
-def _bfloat16_speed(distribution: str, seconds: float) -> str:
+def _speed_against_adam(options: dict[str, Any], distribution: str, seconds: float) -> str:
     case, grad = table.Case(False, 64, distribution), torch.randn(BATCH, 64)
     batches = table.draw_rows(table.ROWS, distribution)
-    small, large = (
-        table.our_step(case, table.ROWS, batches, grad, row_dtype=dtype)
-        for dtype in ("bfloat16", "float32")
-    )
+    small, large = (table.our_step(case, table.ROWS, batches, grad, **own) for own in (options, {}))
     return str(compare(small, large, seconds))
 
 
@@ -122,15 +124,21 @@ CASES = [
     Case("table memory at its peak while growing to 10M rows, saving, loading", _peaks),
     Case("table size: time per key at 40M rows against 4M", _large_against_small),
     Case("table growth: slowest batch against the median", _slowest_batch),
-    Case("bfloat16 rows at dim 64: memory against float32", _bfloat16_memory),
-    *(
-        Case(
-            f"bfloat16 rows at dim 64, {distribution}: float32's time / theirs",
-            functools.partial(_bfloat16_speed, distribution),
-        )
-        for distribution in ("uniform", "Zipf")
-    ),
 ]
+for name, options in _SMALLER.items():
+    CASES += [
+        Case(
+            f"{name} at dim 64: memory against plain Adam's",
+            functools.partial(_memory_against_adam, options),
+        ),
+        *(
+            Case(
+                f"{name} at dim 64, {distribution}: plain Adam's time / theirs",
+                functools.partial(_speed_against_adam, options, distribution),
+            )
+            for distribution in ("uniform", "Zipf")
+        ),
+    ]
 HEADER = "| Measure, with Adam, at dim 16 by default | Result |\n|---|---|"
 
 

@@ -77,9 +77,8 @@ void bind_snapshot(nb::module_& module) {
       .def("dim", &Snapshot::dim)
       .def("dtype", detail::dtype_name)
       .def("size", &Snapshot::size)
-      .def(
-          "keys",
-          [](const Snapshot& s) { return adopt<std::int64_t>([&] { return detail::keys_of(s); }); })
+      .def("keys", [](const Snapshot& s) { return adopt<std::int64_t>([&] { return s.keys(); }); })
+      .def("items", &Snapshot::items, Unlocked())
       .def(
           "inspect",
           [](const Snapshot& s, const Progress& progress) {

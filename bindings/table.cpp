@@ -103,10 +103,9 @@ void bind_files(nb::class_<Table>& table) {
           [](const Path& path, const TableOptions& options, const Progress& progress,
              std::optional<std::int64_t> dim, const std::optional<std::string>& saved_by,
              std::optional<std::int64_t> blocks) {
-            PaddleImport result = Table::load_paddle(path, options, checking_signals(progress),
-                                                     {dim, saved_by, blocks});
-            return std::tuple(std::move(result.table), result.rows_with_lost_moments,
-                              result.unterminated);
+            return Table::load_paddle(path, options, checking_signals(progress),
+                                      {dim, saved_by, blocks})
+                .table;
           },
           "path"_a, "options"_a, "progress"_a.none(), "dim"_a.none(), "saved_by"_a.none(),
           "blocks"_a.none(), Unlocked())
@@ -166,6 +165,12 @@ void bind_table(nb::module_& module) {
           },
           Unlocked());
   bind_files(table);
+  module.def(
+      "prepare_reset",
+      [](Table& t, const TableOptions& with_rule) {
+        return detail::prepare_reset(t, with_rule.rule);
+      },
+      nb::keep_alive<0, 1>(), Unlocked());
 }
 
 }  // namespace stepwell::python

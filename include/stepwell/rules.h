@@ -66,6 +66,8 @@ struct Adam {
   double weight_decay = 0;  ///< L2: added to the gradient.
   bool amsgrad = false;
   bool maximize = false;
+  /// For tables only: one second moment per row, of the mean of g * g.
+  bool rowwise = false;
 
   static constexpr const char* kName = "Adam";
   static void fields(auto& self, auto&& visit) {
@@ -77,6 +79,7 @@ struct Adam {
     visit("weight_decay", self.weight_decay, non_negative);
     visit("amsgrad", self.amsgrad, up_to_one);
     visit("maximize", self.maximize, up_to_one);
+    visit("rowwise", self.rowwise, up_to_one);
   }
 };
 
@@ -88,6 +91,7 @@ struct AdamW {
   double weight_decay = 1e-2;  ///< Decoupled: the weight shrinks by lr * weight_decay.
   bool amsgrad = false;
   bool maximize = false;
+  bool rowwise = false;
 
   static constexpr const char* kName = "AdamW";
   static void fields(auto& self, auto&& visit) { Adam::fields(self, visit); }

@@ -5,6 +5,7 @@
 #include <filesystem>
 #include <memory>
 #include <span>
+#include <vector>
 
 #include "stepwell/table.h"
 
@@ -44,6 +45,13 @@ class Snapshot {
 
   /// Writes, for each key, whether it has a row.
   void contains(Keys keys, std::span<bool> out) const;
+
+  /// The keys that have a row, in no particular order. It reads the whole export.
+  std::vector<std::uint64_t> keys() const;
+
+  /// Starts a pass over all rows, at most `batch` at a time. The pass stays on the version that it
+  /// starts on, and may outlive the snapshot.
+  TableItems items(std::int64_t batch = 65536) const;
 
   /// Moves to the export that the folder holds now, and returns whether that is another one. It
   /// first reads and checks all files that are new. If one is missing or damaged, or `dim` has

@@ -213,6 +213,11 @@ class Table {
   /// `min_count` and `admit_probability` at their next pull.
   void configure(const TableChanges& changes);
 
+  /// Drops the optimizer's state of all rows, and takes `rule` in place of the table's own. Without
+  /// one, the next optimizer brings its own. Weights, counts, ages and the rows' factors stay, and
+  /// the next save is a full one. Throws while another thread's optimizer steps the table.
+  void reset_state(const std::optional<Rule>& rule = {});
+
   /// A row's learning rate is the table's lr times the row's own factor, which starts at 1.
   /// set_lr() refuses a negative rate, except a rounding error above -1e-12 such as a schedule may
   /// end on. The first set_row_lr() adds 4 bytes to every row.
@@ -289,27 +294,27 @@ class TableItems {
   };
 
   /// The next batch, which is never empty, or nothing once the pass is over.
-  std::optional<Batch> next();
+  std::optional<Batch> next() { return next_(batch_); }
 
  private:
   friend class Table;
-  TableItems(const table::Store& store, std::int64_t batch) : store_(&store), batch_(batch) {}
+  friend class Snapshot;
 
-  const table::Store* store_;
+  /// Takes the most rows to return. If it throws, it may be called again.
+  using Next = std::function<std::optional<Batch>(std::int64_t)>;
+  TableItems(const char* operation, std::int64_t batch, Next next);
+
   std::int64_t batch_;
-  std::size_t next_partition_ = 0;
-  std::vector<std::uint64_t> waiting_;  // Keys of the partition before it that have yet to come.
+  Next next_;
 };
 
-/// A table from Paddle's files, with what the caller may want to warn of.
+/// A table from Paddle's files.
 struct PaddleImport {
   Table table;
-  /// Rows with a second moment of zero beside a first moment that is not. Paddle writes six
-  /// decimals, which rounds small values to zero. The next update of such a row can be far too
-  /// large.
+  /// Paddle writes six decimals, which can round a second moment to zero beside a first that is
+  /// not. The next update would be far too large, so such an element gets the second moment of a
+  /// steady gradient with that first one. This counts the rows that had any.
   std::int64_t rows_with_lost_moments = 0;
-  /// Files whose last line has no ending. If one was cut short, its last number is wrong.
-  std::vector<std::filesystem::path> unterminated;
 };
 
 }  // namespace stepwell

@@ -121,7 +121,7 @@ class Rows(Team):
         elif name in _CONSTRUCTOR_ONLY or name in _CONFIGURABLE:
             advice = "it is fixed when the table is made"
         else:
-            advice = "a table's rule comes from its constructor, or from its optimizer"
+            advice = "a table's rule comes from its constructor, reset_state() or its optimizer"
         raise AttributeError(f"{type(self).__name__}.{name} cannot be assigned: {advice}")
 
     def _natives(self) -> list[Table]:

@@ -26,12 +26,15 @@ class SGD(Rule):
 
 @dataclass(frozen=True)
 class Adam(Rule):
+    """With `rowwise`, a row keeps one second moment, of the mean of its squared gradient."""
+
     lr: float = 1e-3
     betas: tuple[float, float] = (0.9, 0.999)
     eps: float = 1e-8
     weight_decay: float = 0.0
     amsgrad: bool = False
     maximize: bool = False
+    rowwise: bool = False
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,7 @@ class AdamW(Rule):
     weight_decay: float = 1e-2
     amsgrad: bool = False
     maximize: bool = False
+    rowwise: bool = False
 
 
 @dataclass(frozen=True)

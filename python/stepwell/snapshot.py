@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import os
 import pathlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from stepwell import _native
-from stepwell._rows import Floats, Records, Rows, Team
+from stepwell._rows import Floats, Keys, Records, Rows, Team
 from stepwell._signals import interruptibly
-from stepwell._table_arguments import as_keys, native_options
+from stepwell._table_arguments import as_keys, native_options, whole
 
 __all__ = ["Snapshot"]
 
@@ -73,6 +73,15 @@ class Snapshot(Rows):
         found = np.empty(keys.shape, np.bool_)
         self._mapped.contains(keys, found)
         return found
+
+    def keys(self) -> Keys:
+        """The keys that have a row, ascending. It reads the whole export."""
+        return np.sort(self._mapped.keys())
+
+    def items(self, batch: int = 65536) -> Iterator[tuple[Keys, Floats]]:
+        """As `Table.items`. All batches are from one version, whatever `refresh` does meanwhile."""
+        items = self._mapped.items(whole("batch", batch))
+        return ((keys, rows.reshape(-1, self.dim)) for keys, rows in iter(items.next, None))
 
     def refresh(self) -> bool:
         """Moves to the export that the folder holds now, and returns whether that is another one.

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import warnings
 from collections.abc import Callable, Iterator
 from types import EllipsisType
 from typing import TYPE_CHECKING, Any, Literal
@@ -156,6 +155,13 @@ class Table(Rows):
         """
         self._native.configure(native_changes(max_rows, min_count, admit_probability))
 
+    def reset_state(self, rule: Rule | None = None) -> None:
+        """Drops the optimizer's state of all rows, so that `rule` or any optimizer may follow.
+
+        Weights, counts, ages and the rows' factors stay. The next save is a full one.
+        """
+        _native.prepare_reset(self._native, native_options(rule)).apply()
+
     def set_row_lr(self, keys: ArrayLike, factors: ArrayLike) -> None:
         """Sets the factor that multiplies `lr` for these rows: one number, or one for each key."""
         keys = as_keys(keys)
@@ -281,7 +287,8 @@ class Table(Rows):
 
         The present format needs `dim`, and gives a table without a rule. Where the columns fit
         several of Paddle's rules, `saved_by` names one. In the older format each row has its own
-        rate: the commonest becomes `lr`, and each row's factor is relative to that.
+        rate: the commonest becomes `lr`, and each row's factor is relative to that. A second
+        moment that Paddle's six decimals have rounded to zero is estimated from the first.
 
         `blocks` is how many files of rows there should be. Without it, files whose keys are
         spread as if over more are refused.
@@ -290,19 +297,8 @@ class Table(Rows):
         dim = None if dim is None else whole("dim", dim)
         blocks = None if blocks is None else whole("blocks", blocks)
         with unzipped(path) as plain:
-            native, lost, cut = interruptibly(
+            native = interruptibly(
                 lambda: _native.Table.load_paddle(plain, settings, progress, dim, saved_by, blocks)
-            )
-        for file in cut:
-            warnings.warn(
-                f"{file} ends in mid-line; if it was cut short, its last number is wrong",
-                stacklevel=2,
-            )
-        if lost:
-            warnings.warn(
-                f"{lost} rows of {path} have a second moment of zero under a first that is not, as "
-                "Paddle writes six decimals; their next update can be far too large",
-                stacklevel=2,
             )
         return cls._wrap(native)
 

@@ -74,13 +74,17 @@ STEPWELL_INLINE void apply(const typename R::template Coefficients<float>& coeff
   });
 }
 
-/// Whether R keeps its state by the row, and not for each element.
+/// Whether R keeps some of its state by the row.
 template <class R>
-constexpr bool kKeepsRowState = !R::kState.empty() && R::kState.data()->extent == rule::Extent::row;
+constexpr bool kKeepsRowState = requires { typename R::ForElements; };
 
 /// What is left to do for each element once a row's own state has advanced.
 template <class R>
-using ElementRule = std::conditional_t<kKeepsRowState<R>, rule::Descent, R>;
+typename R::ForElements element_rule_of(R*);
+template <class R>
+R element_rule_of(const R*);
+template <class R>
+using ElementRule = decltype(element_rule_of(static_cast<R*>(nullptr)));
 
 /// Advances all that a row keeps once, and returns the coefficients of its ElementRule.
 template <class R, class Element, class Settings>
@@ -126,7 +130,7 @@ void update_by_rule(const RowUpdate a, const Settings settings) {
   // weights cannot be, since a row may come twice.
   constexpr std::int64_t kBurst = 8;
   std::int64_t burst = kBurst;
-  if constexpr (kKeepsRowState<R>) burst = settings.weight_decay == 0 ? burst : 1;
+  if constexpr (kKeepsRowState<R>) burst = R::coefficients(settings, 1).l2 == 0 ? burst : 1;
   const std::int64_t ahead = kBurst + RecordPrefetcher(weight_bytes + moment_bytes).distance() / 2;
   static_assert(2 * kBurst + RecordPrefetcher::kLongest / 2 <= kRing);
   for (std::int64_t i = 0; i < ahead; ++i) locate(i);
@@ -162,7 +166,7 @@ void update(const RowUpdate& args) {
         update_by_rule<R, Element, kVectors>(args, settings);
       };
       // Only a rule with so little work for each element gains from a loop for each width.
-      if constexpr (kKeepsRowState<R>) {
+      if constexpr (kKeepsRowState<R> && rule::kBufferCount<ElementRule<R>> == 0) {
         with_width(args.planes.dim, loop);
       } else {
         loop.template operator()<0>();

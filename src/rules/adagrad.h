@@ -39,14 +39,14 @@ struct Adagrad {
 
 /// For tables: one sum for a whole row, of the mean of g * g.
 struct RowwiseAdagrad : Adagrad {
+  using ForElements = Descent;
+
   static constexpr const char* kVariant = " with rowwise";
   static constexpr std::array kState{
       Buffer{"row_sum", Range::non_negative, Extent::row, Precision::full, kStart}};
 
   STEPWELL_INLINE static bool serves(const rules::Adagrad& o) { return o.rowwise; }
 
-  /// Advances the row's state. What is left for its elements is a plain descent, at the rate that
-  /// this returns.
   STEPWELL_INLINE static Descent::Coefficients<float> update_row(const Coefficients<float>& c,
                                                                  float mean_square, float* state) {
     const float sum = state[0] + mean_square;

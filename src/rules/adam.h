@@ -68,6 +68,53 @@ struct AdamFamily {
 using Adam = AdamFamily<false>;
 using Amsgrad = AdamFamily<true>;
 
+/// What row-wise Adam does to each element. The row's second moment is in `step_size`.
+struct FirstMoment {
+  static constexpr std::array kState{Adam::kState[0]};
+
+  template <class T>
+  struct Coefficients {
+    T l2, shrink, beta1, gain1, step_size;
+  };
+
+  template <class T, class L>
+  STEPWELL_INLINE static void update(const Coefficients<T>& c, L& p, L g, L* state) {
+    state[0] = c.beta1 * state[0] + c.gain1 * with_l2(c.l2, p, g);
+    p = c.shrink * p - c.step_size * state[0];
+  }
+};
+
+/// For tables: one second moment for a whole row, of the mean of g * g.
+template <bool kAmsgrad>
+struct RowwiseAdam : AdamFamily<kAmsgrad> {
+  using ForElements = FirstMoment;
+
+  static constexpr const char* kVariant = kAmsgrad ? " with amsgrad and rowwise" : " with rowwise";
+  static constexpr auto kState = [] {
+    constexpr Buffer m = FirstMoment::kState[0];
+    constexpr Buffer v{"row_exp_avg_sq", Range::non_negative, Extent::row, Precision::full};
+    if constexpr (kAmsgrad) {
+      return std::array{m, v, Buffer{"row_max_exp_avg_sq", v.values, v.extent, v.precision}};
+    } else {
+      return std::array{m, v};
+    }
+  }();
+
+  STEPWELL_INLINE static bool serves(const AdamSettings auto& o) {
+    return o.rowwise && o.amsgrad == kAmsgrad;
+  }
+
+  STEPWELL_INLINE static FirstMoment::Coefficients<float> update_row(const auto& c,
+                                                                     float mean_square,
+                                                                     float* state) {
+    float v = c.beta2 * state[0] + c.gain2 * mean_square;
+    state[0] = flush_subnormal(v);
+    if constexpr (kAmsgrad) state[1] = flush_subnormal(v = larger(state[1], v));
+    return {c.l2, c.shrink, c.beta1, c.gain1, c.step_size / (root(v) + c.eps)};
+  }
+};
+
 TypeList<Adam, Amsgrad> serving(AdamSettings auto);
+TypeList<RowwiseAdam<false>, RowwiseAdam<true>> serving_only_rows(AdamSettings auto);
 
 }  // namespace stepwell::rule

@@ -17,8 +17,9 @@
 //
 // Functions that a loop or a GPU calls are marked STEPWELL_INLINE. After the struct, declare an
 // overload of serving(settings), whose return type lists the rules that may serve those settings.
-// It is never defined. A rule with state for each row has update_row() too, and is listed by
-// serving_only_rows(); see rules/adagrad.h.
+// It is never defined. A rule with state for each row is listed by serving_only_rows(). Its
+// update_row(c, mean of g * g, s) advances that state, and returns the coefficients of ForElements,
+// the rule that then runs on the row's elements.
 #pragma once
 
 #include <array>

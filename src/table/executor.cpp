@@ -34,6 +34,7 @@ class TableExecutor : public Interface, public plan::Executor {
     unready_.clear();
     for (std::size_t t = 0; t < stores_.size(); ++t) {
       const auto lock = stores_[t].lock_to_read();
+      if (t == held_) ++stores_[held_++].steps;
       if (stores_[t].is_ready_for(rule_)) continue;
       naming_the_table(name_of(t), [&] { stores_[t].check_rule(rule_); });
       unready_.push_back(t);
@@ -60,7 +61,10 @@ class TableExecutor : public Interface, public plan::Executor {
     }
   }
 
-  void finish() noexcept override { gradients_.reset(); }
+  void finish() noexcept override {
+    gradients_.reset();
+    while (held_ > 0) --stores_[--held_].steps;
+  }
 
  protected:
   /// Stores this step's settings. The caller holds the write locks.
@@ -89,6 +93,7 @@ class TableExecutor : public Interface, public plan::Executor {
 
   std::vector<detail::TicketGradient> sources_;
   std::vector<std::size_t> unready_;  // The tables that need set_rule().
+  std::size_t held_ = 0;  // The first so many stores count this step among their `steps`.
   const plan::Plan* plan_ = nullptr;
   std::uint32_t id_ = 0;
   std::size_t group_ = 0;

@@ -20,34 +20,25 @@ void answer_each(const table::Store& store, const char* operation, Table::Keys k
   for (std::size_t i = 0; i < keys.size(); ++i) answers[i] = answer_of(store.index.find(keys[i]));
 }
 
-}  // namespace
+class ItemReader {
+ public:
+  explicit ItemReader(const table::Store& store) : store_(&store) {}
+  std::optional<TableItems::Batch> operator()(std::int64_t limit);
 
-void Table::contains(Keys keys, std::span<bool> out) const {
-  answer_each(*store_, "Table.contains", keys, out,
-              [](table::Entry entry) { return entry.has_row(); });
-}
-
-void Table::counts(Keys keys, std::span<std::int64_t> out) const {
-  answer_each(*store_, "Table.counts", keys, out, [](table::Entry entry) -> std::int64_t {
-    return entry.slot() == table::kVacant ? 0 : entry.count();
-  });
-}
-
-TableItems Table::items(std::int64_t batch) const {
-  if (batch < 1) {
-    base::Call{"Table.items", nullptr}.refuse({"batch"}, "must be at least 1, got ", batch);
-  }
-  return {*store_, batch};
-}
+ private:
+  const table::Store* store_;
+  std::size_t next_partition_ = 0;
+  std::vector<std::uint64_t> waiting_;  // Keys of the partition before it that have yet to come.
+};
 
 // A place in the index would not survive changes to the table, since growing and erasing move the
 // entries. But a key never leaves its partition. So this reads whole partitions, and keeps the keys
 // that the batch has no room for, to look them up at the next call.
-std::optional<TableItems::Batch> TableItems::next() {
+std::optional<TableItems::Batch> ItemReader::operator()(std::int64_t limit) {
   const table::Store& store = *store_;
   const auto lock = store.lock_to_read();
-  const auto most = static_cast<std::size_t>(std::min(batch_, store.rows.size()));
-  Batch batch;
+  const auto most = static_cast<std::size_t>(std::min(limit, store.rows.size()));
+  TableItems::Batch batch;
   std::vector<table::Slot> rows;
   const auto take = [&](table::Entry entry) {
     batch.keys.push_back(entry.key());
@@ -78,6 +69,29 @@ std::optional<TableItems::Batch> TableItems::next() {
   next_partition_ = rows.empty() ? table::kPartitions : partition;
   if (rows.empty()) return std::nullopt;
   return batch;
+}
+
+}  // namespace
+
+void Table::contains(Keys keys, std::span<bool> out) const {
+  answer_each(*store_, "Table.contains", keys, out,
+              [](table::Entry entry) { return entry.has_row(); });
+}
+
+void Table::counts(Keys keys, std::span<std::int64_t> out) const {
+  answer_each(*store_, "Table.counts", keys, out, [](table::Entry entry) -> std::int64_t {
+    return entry.slot() == table::kVacant ? 0 : entry.count();
+  });
+}
+
+TableItems::TableItems(const char* operation, std::int64_t batch, Next next)
+    : batch_(batch), next_(std::move(next)) {
+  if (batch < 1)
+    base::Call{operation, nullptr}.refuse({"batch"}, "must be at least 1, got ", batch);
+}
+
+TableItems Table::items(std::int64_t batch) const {
+  return {"Table.items", batch, ItemReader(*store_)};
 }
 
 }  // namespace stepwell

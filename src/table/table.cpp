@@ -123,6 +123,10 @@ void Table::configure(const TableChanges& changes) {
   store_->configure(changes, evictor);
 }
 
+void Table::reset_state(const std::optional<Rule>& rule) {
+  detail::prepare_reset(*this, rule).apply();
+}
+
 std::int64_t Table::erase(Keys keys) {
   const auto lock = store_->lock_to_write();
   return erase_keys(*store_, keys);
@@ -218,6 +222,17 @@ detail::PreparedChange detail::prepare_configure(Table& table, const TableChange
   return {[&store, changes, evictor] {
     const auto later_lock = store.lock_to_write();
     store.configure(changes, *evictor);
+  }};
+}
+
+detail::PreparedChange detail::prepare_reset(Table& table, const std::optional<Rule>& rule) {
+  if (rule) check_first_rule(*rule);
+  Store& store = Store::of(table);
+  const auto lock = store.lock_to_read();
+  const auto layout = std::make_shared<RowStore::Layout>(store.plan_reset(rule));
+  return {[&store, rule, layout] {
+    const auto later_lock = store.lock_to_write();
+    store.reset_state(rule, std::move(*layout));
   }};
 }
 

@@ -73,4 +73,5 @@ int main() {
     std::cout << '\n';
   }
   std::cout << table_digest(rules::Adagrad{.rowwise = true}, inits[0]) << '\n';
+  std::cout << table_digest(rules::AdamW{.rowwise = true}, inits[0]) << '\n';
 }

@@ -74,7 +74,7 @@ TEST_F(Snapshots, KeysThatCrowdTheFirstAndLastBucketsAreFound) {
     const Snapshot served(folder);
     served.lookup(keys, found);
     EXPECT_EQ(found, rows);
-    EXPECT_THAT(detail::keys_of(served), testing::UnorderedElementsAreArray(table.keys()));
+    EXPECT_THAT(served.keys(), testing::UnorderedElementsAreArray(table.keys()));
   }
 }
 

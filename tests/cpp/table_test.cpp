@@ -152,12 +152,14 @@ const Rule kRowRules[] = {
     rules::RMSprop{.lr = 0.01, .alpha = 0.9, .centered = true, .maximize = true},
     rules::FTRL{.lr = 0.3, .beta = 0, .l1 = 0.5, .l2 = 0.1},
     rules::Adagrad{.lr = 0.1, .weight_decay = 0.1, .rowwise = true},
+    rules::Adam{.lr = 0.1, .weight_decay = 0.1, .amsgrad = true, .rowwise = true},
+    rules::AdamW{.lr = 0.1, .rowwise = true},
 };
 
 TEST(Table, EachRowFollowsTheReferenceAtEveryWidth) {
   std::mt19937 generator(1);
   for_each_isa([&] {
-    for (const Rule& rule : std::span(kRowRules).first(std::size(kRowRules) - 1)) {
+    for (const Rule& rule : std::span(kRowRules).first(std::size(kRowRules) - 3)) {
       for (const std::size_t dim : {1, 2, 3, 4, 7, 8, 9, 15, 16, 17, 33, 300}) {
         Table table(static_cast<std::int64_t>(dim), {.rule = rule, .init = init::Constant{0.5}});
         const Keys all{0, 1, 2};

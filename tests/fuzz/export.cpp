@@ -53,7 +53,8 @@ void exercise(const Snapshot& snapshot) {
   std::vector<float> rows(kKeys.size() * dim);
   snapshot.lookup(kKeys, rows);
   detail::inspect(snapshot);
-  detail::keys_of(snapshot);
+  snapshot.keys();
+  for (TableItems items = snapshot.items(3); items.next();) continue;
 }
 
 }  // namespace

@@ -56,6 +56,7 @@ struct PreparedChange {
 
 PreparedChange prepare_assign(Table& table, Table::Keys keys, std::span<const float> rows);
 PreparedChange prepare_configure(Table& table, const TableChanges& changes);
+PreparedChange prepare_reset(Table& table, const std::optional<Rule>& rule);
 
 /// The positions of a call's keys, sorted by shard.
 struct Split {

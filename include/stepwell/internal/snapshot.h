@@ -16,9 +16,6 @@ DType export_dtype(const std::string& name);
 /// The forward pass over snapshots, one for each of the ticket's tables. It pools as over tables.
 void embed(std::span<const Snapshot* const> snapshots, const Ticket& ticket, std::span<float> out);
 
-/// The keys that have a row, in no particular order.
-std::vector<std::uint64_t> keys_of(const Snapshot& snapshot);
-
 /// The name of the type of the rows that the snapshot has now.
 std::string dtype_name(const Snapshot& snapshot);
 

@@ -53,6 +53,13 @@ class ServerClient(Rows):
     def __deepcopy__(self, _: object) -> NoReturn:
         raise TypeError("a copy of a ParameterServer would share its live rows; use save()")
 
+    def reset_state(self, rule: object = None) -> NoReturn:
+        """Refused, since other workers and a shard's restart would bring the old rule back."""
+        raise TypeError(
+            "a ParameterServer has no reset_state; save() it, reset and save the Table.load() of "
+            "that folder, and start a new server with load()"
+        )
+
     def __getstate__(self) -> tuple[Any, ...]:
         return Table._wrap(self._native), self._ledger, self._channel, self._max_in_flight
 

@@ -95,6 +95,10 @@ class GeoTable(Rows):
             raise
         self._sync_if_due()
 
+    def reset_state(self, rule: Rule | None = None) -> None:
+        """As `Table.reset_state`, on this copy."""
+        Table._wrap(self._native).reset_state(rule)
+
     @property
     def lr(self) -> float:
         """This copy's learning rate."""

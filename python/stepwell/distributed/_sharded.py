@@ -18,12 +18,14 @@ from numpy.typing import ArrayLike, NDArray
 
 from stepwell import _native, _torch_private
 from stepwell._rows import Floats, Keys, Rows
+from stepwell._settings import Rule
 from stepwell._signals import interruptibly
 from stepwell._table_arguments import (
     as_floats,
     as_keys,
     in_key_order,
     native_changes,
+    native_options,
     row_type_or_saved,
     type_name,
     whole,
@@ -160,6 +162,18 @@ class ShardedTable(Rows):
 
         if len(set(self._on_all_ranks("configure", prepare))) > 1:
             raise ValueError("ShardedTable.configure: every rank must pass the same settings")
+        changes[0].apply()
+
+    def reset_state(self, rule: Rule | None = None) -> None:
+        """As `Table.reset_state`, with the same argument on every rank."""
+        changes: list[_native.PreparedChange] = []
+
+        def prepare() -> object:
+            changes.append(_native.prepare_reset(self._native, options := native_options(rule)))
+            return repr(options.rule)
+
+        if len(set(self._on_all_ranks("reset_state", prepare))) > 1:
+            raise ValueError("ShardedTable.reset_state: every rank must pass the same rule")
         changes[0].apply()
 
     def stats(self) -> dict[str, int]:

@@ -43,7 +43,7 @@ def freeze(model: torch.nn.Module) -> torch.nn.Module:
 
     frozen_rows: dict[tuple[int, torch.device], FrozenRows] = {}  # Modules may share a table.
 
-    def rows_of(table: Rows, device: torch.device) -> FrozenRows:
+    def rows_of(table: Any, device: torch.device) -> FrozenRows:
         if (id(table), device) not in frozen_rows:
             frozen_rows[id(table), device] = _read_whole(table).to(device)
         return frozen_rows[id(table), device]
@@ -69,10 +69,10 @@ def _check(name: str, module: TableModule) -> None:
             )
 
 
-def _read_whole(table: Rows) -> FrozenRows:
+def _read_whole(table: Table | Snapshot) -> FrozenRows:
     if isinstance(table, Snapshot):
         table = copy.copy(table)  # The copy stays on one version if another thread refreshes.
-    keys = np.sort((table._mapped if isinstance(table, Snapshot) else table._native).keys())
+    keys = table.keys()
     weight = table.lookup(np.append(keys, 0))  # The row of zeros then needs no second copy.
     weight[-1] = 0
     return FrozenRows(keys, weight)

@@ -10,16 +10,10 @@ from stepwell.optim import _tables
 from stepwell.optim._base import Optimizer
 from stepwell.optim._call import Call
 from stepwell.optim._contents import Rule
-from stepwell.optim._options import Group, Options, require
+from stepwell.optim._options import Options, require
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
-
-
-class _Rule(Rule):
-    def check_step(self, index: int, group: Group) -> None:
-        if group.get("rowwise") and not any(map(_tables.is_handle, group["params"])):
-            raise ValueError(f"step: rowwise=True applies to tables, and group {index} has none")
 
 
 class Adagrad(Optimizer, torch.optim.Adagrad):  # type: ignore[override]
@@ -42,7 +36,7 @@ class Adagrad(Optimizer, torch.optim.Adagrad):  # type: ignore[override]
     [0.0, -0.5, 0.0]
     """
 
-    _rule = _Rule("Adagrad", mark="lr_decay")
+    _rule = Rule("Adagrad", mark="lr_decay")
 
     def __init__(
         self,

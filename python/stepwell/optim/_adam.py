@@ -31,7 +31,8 @@ class Adam(Optimizer, torch.optim.Adam):  # type: ignore[override]
         v = beta2 * v + (1 - beta2) * g * g         amsgrad divides by the largest v so far
         p = p - lr * (m / (1 - beta1^t)) / (sqrt(v / (1 - beta2^t)) + eps)
 
-    Unlike PyTorch's, it takes sparse gradients.
+    Unlike PyTorch's, it takes sparse gradients. With `rowwise=True`, a group's tables keep one v
+    per row, of the mean of g * g; its dense weights are unaffected.
 
     >>> import torch
     >>> p = torch.nn.Parameter(torch.zeros(2))
@@ -59,6 +60,7 @@ class Adam(Optimizer, torch.optim.Adam):  # type: ignore[override]
         differentiable: bool = False,
         fused: bool | None = None,
         decoupled_weight_decay: bool = False,
+        rowwise: bool = False,
         **options: Unpack[Options],
     ) -> None:
         require(eps >= 0, "epsilon value", eps)
@@ -78,6 +80,7 @@ class Adam(Optimizer, torch.optim.Adam):  # type: ignore[override]
             "differentiable": differentiable,
             "fused": fused,
             "decoupled_weight_decay": decoupled_weight_decay,
+            "rowwise": rowwise,
         }
         super().__init__(params, defaults, **options)
 
@@ -114,6 +117,7 @@ class AdamW(Adam, torch.optim.AdamW):  # type: ignore[override]
         capturable: bool = False,
         differentiable: bool = False,
         fused: bool | None = None,
+        rowwise: bool = False,
         **options: Unpack[Options],
     ) -> None:
         super().__init__(
@@ -129,6 +133,7 @@ class AdamW(Adam, torch.optim.AdamW):  # type: ignore[override]
             differentiable=differentiable,
             fused=fused,
             decoupled_weight_decay=True,
+            rowwise=rowwise,
             **options,
         )
 

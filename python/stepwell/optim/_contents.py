@@ -31,6 +31,8 @@ class Rule:
 
     def check_step(self, index: int, group: Group) -> None:
         """May refuse a group for what it holds."""
+        if group.get("rowwise") and not any(map(_tables.is_handle, group["params"])):
+            raise ValueError(f"step: rowwise=True applies to tables, and group {index} has none")
 
     def complete_loaded(self, group: Group) -> None:
         """May override what a checkpoint has set."""

@@ -46,7 +46,8 @@ class _AdamStep(MergedStep):
 
     def _settings(self) -> dict[str, Any]:
         numbers = {"beta1": self._beta1, "beta2": self._beta2, "eps": self._epsilon}
-        return {name: float(value) for name, value in numbers.items()} | {"amsgrad": self._amsgrad}
+        flags = {"amsgrad": self._amsgrad, "rowwise": False}
+        return {name: float(value) for name, value in numbers.items()} | flags
 
     def _needs(self, param: Any, has_master: bool) -> Needs:
         moments = ("moment1", "moment2", "moment2_max")[: 3 if self._amsgrad else 2]

@@ -27,8 +27,10 @@ Json settings_to_json(const auto& variant) {
 template <class Variant>
 Variant settings_from_json(const Json& json) {
   const auto& name = json.at("name").get_ref<const std::string&>();
-  const auto settings = detail::settings_named<Variant>(
-      name, [&](const char* field, auto& value) { json.at(field).get_to(value); });
+  const auto settings = detail::settings_named<Variant>(name, [&](const char* field, auto& value) {
+    // Release 0.1 wrote Adam without this one.
+    if (json.contains(field) || std::string_view(field) != "rowwise") json.at(field).get_to(value);
+  });
   if (!settings) throw InvalidArgument(base::join("this release does not know '", name, "'"));
   return *settings;
 }

@@ -38,6 +38,12 @@ inline float read_float(const io::LineReader& lines, std::string_view text, cons
   return *value;
 }
 
+/// Paddle ends every line, so a file that stops inside one may have lost digits, or whole rows.
+inline void require_ending(const io::LineReader& lines) {
+  if (!lines.unterminated()) return;
+  lines.refuse("it has no ending, so the file may be cut short; if it is whole, add a newline");
+}
+
 /// Parsed lines that will go into the table together: either all admitted, or all pending.
 struct ParsedLines {
   KeyRecords records;

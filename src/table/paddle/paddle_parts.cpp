@@ -58,15 +58,15 @@ std::vector<PartFile> parts_in(const fs::path& folder) {
   return parts;
 }
 
-/// Calls read(lines, cells) for each line, and flush(lines) after each buffer of them. Returns
-/// whether the last line had no ending.
-bool read_cells(const fs::path& path, std::size_t dim, ProgressMeter& meter, auto read,
+/// Calls read(lines, cells) for each line, and flush(lines) after each buffer of them.
+void read_cells(const fs::path& path, std::size_t dim, ProgressMeter& meter, auto read,
                 auto flush) {
   const io::File file(path, O_RDONLY);
   io::LineReader lines(io::Source::of(file), (3 * dim + 16) * kMaxBytesPerNumber);
   Cells cells;
   std::uint64_t metered = 0;
   while (const auto line = lines.next()) {
+    require_ending(lines);
     io::split(*line, ' ', cells);
     read(lines, cells);
     if (lines.bytes_read() > metered) {
@@ -75,7 +75,6 @@ bool read_cells(const fs::path& path, std::size_t dim, ProgressMeter& meter, aut
     }
   }
   flush(lines);
-  return lines.unterminated();
 }
 
 /// The cell of the second weight, by the one rule that all lines fit.
@@ -176,7 +175,7 @@ PaddleImport load_parts(const fs::path& folder, const TableOptions& options,
       }
     };
     const auto flush = [&](const io::LineReader& lines) { parsed.move_to(store, lines); };
-    if (read_cells(part.path, dim, meter, read, flush)) result.unterminated.push_back(part.path);
+    read_cells(part.path, dim, meter, read, flush);
   }
   spacing.check(folder, parts.size(), files.blocks);
   return result;

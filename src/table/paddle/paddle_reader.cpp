@@ -2,6 +2,7 @@
 #include <fcntl.h>
 
 #include <algorithm>
+#include <cfloat>
 #include <cmath>
 #include <map>
 #include <utility>
@@ -58,8 +59,6 @@ class BlockReader {
     return lost_moments_;
   }
 
-  bool unterminated() const { return lines_.unterminated(); }
-
  private:
   std::size_t floats_per_line() const {
     std::size_t floats = 0;
@@ -87,6 +86,8 @@ class BlockReader {
     parsed.records.ages.push_back(
         oldest ? 0 : whole_number<std::uint32_t>(lines_, cells_[2], "days unseen"));
     read_floats(cells_.back(), admitted);
+    // The meta file's count shows whether lines are lost, but not whether the last number is whole.
+    if (!meta_.lines || (admitted && !line.ends_with(','))) require_ending(lines_);
     return key;
   }
 
@@ -103,15 +104,25 @@ class BlockReader {
         if (admitted) admitted_.records.columns[c].push_back(value);
       }
     }
-    if (admitted && std::holds_alternative<rules::Adam>(meta_.rule)) note_lost_moments();
+    // Our own files have every digit.
+    if (admitted && !meta_.export_id && std::holds_alternative<rules::Adam>(meta_.rule))
+      restore_lost_moments();
   }
 
-  void note_lost_moments() {
+  /// Under a steady gradient the two moments, less their bias, are g and g * g. With that second
+  /// moment, the first moves its weight by no more than the learning rate in a step.
+  void restore_lost_moments() {
+    auto& columns = admitted_.records.columns;
     const auto dim = static_cast<std::size_t>(store_.dim);
-    const auto first = std::span(admitted_.records.columns[1]).last(dim);
-    const auto second = std::span(admitted_.records.columns[2]).last(dim);
+    const auto first = std::span(columns[1]).last(dim), second = std::span(columns[2]).last(dim);
+    const double bias1 = 1.0 - columns[3].back(), bias2 = 1.0 - columns[4].back();
+    const double ratio = bias1 > 0 && bias2 > 0 ? bias2 / (bias1 * bias1) : 1;
     bool lost = false;
-    for (std::size_t i = 0; i < dim; ++i) lost |= first[i] != 0 && second[i] == 0;
+    for (std::size_t i = 0; i < dim; ++i) {
+      if (first[i] == 0 || second[i] != 0) continue;
+      second[i] = static_cast<float>(std::min<double>(ratio * first[i] * first[i], FLT_MAX));
+      lost = true;
+    }
     lost_moments_ += lost ? 1 : 0;
   }
 
@@ -207,7 +218,6 @@ PaddleImport load_blocks(const fs::path& path, const TableOptions& options,
     const io::File file(blocks[b].text, O_RDONLY);
     BlockReader reader(store, metas[b], io::Source::of(file), meter);
     result.rows_with_lost_moments += reader.read(b, blocks.size(), spacing);
-    if (reader.unterminated()) result.unterminated.push_back(file.path());
   }
   if (files.blocks || !metas[0].servers) spacing.check(path, blocks.size(), files.blocks);
   if (metas[0].has_factors) share_the_rate(store, path);

@@ -44,10 +44,10 @@ RowStore::RowStore(std::int64_t dim, const TableOptions& options)
       seed_(format::mix(options.seed + 1)),
       init_(std::visit([](auto init) { return row_init(init); }, options.init)),
       loops_(cpu::row_kernels()) {
-  set_columns(columns_of(dim, options.rule, false, options.dtype));
+  set_columns(plan_columns(columns_of(dim, options.rule, false, options.dtype)));
 }
 
-void RowStore::set_columns(std::vector<Column> columns) {
+RowStore::Layout RowStore::plan_columns(std::vector<Column> columns, bool resets_state) const {
   std::size_t bytes[Column::kHomes] = {};
   DType dtypes[Column::kHomes] = {};
   for (const Column& column : columns) {
@@ -55,24 +55,32 @@ void RowStore::set_columns(std::vector<Column> columns) {
     dtypes[column.home] = column.dtype;
   }
   bytes[Column::kWeights] = std::max(bytes[Column::kWeights], sizeof free_);
-  Plane added[Column::kHomes];
+  Layout layout{.columns = std::move(columns), .end = end_};
   for (std::size_t home = 0; home < Column::kHomes; ++home) {
-    if (planes_[home].view().bytes > 0) continue;
-    added[home] = Plane(bytes[home], dtypes[home]);
-    added[home].reserve(end_);
+    const bool is_state = home == Column::kMoments || home == Column::kScalars;
+    if (planes_[home].view().bytes > 0 && !(resets_state && is_state)) continue;
+    layout.planes[home].emplace(bytes[home], dtypes[home]).reserve(end_);
   }
 
-  for (const Column& column : columns) {
-    const cpu::PlaneView& plane = added[column.home].view();
-    for (Slot slot = cpu::kFirstRow; plane.bytes > 0 && column.initial != 0 && slot < end_;
-         ++slot) {
-      column.reset(plane.at<std::byte>(slot) + column.offset);
+  for (const Column& column : layout.columns) {
+    const std::optional<Plane>& plane = layout.planes[column.home];
+    if (!plane || column.initial == 0) continue;
+    for (Slot slot = cpu::kFirstRow; slot < end_; ++slot) {
+      column.reset(plane->view().at<std::byte>(slot) + column.offset);
     }
   }
+  return layout;
+}
+
+bool RowStore::fits(const Layout& layout) const {
+  return layout.end == end_ && !(layout.planes[Column::kFactors] && has_factors());
+}
+
+void RowStore::set_columns(Layout layout) noexcept {
   for (std::size_t home = 0; home < Column::kHomes; ++home) {
-    if (added[home].view().bytes > 0) planes_[home] = std::move(added[home]);
+    if (std::optional<Plane>& plane = layout.planes[home]) planes_[home] = std::move(*plane);
   }
-  columns_ = std::move(columns);
+  columns_ = std::move(layout.columns);
 }
 
 void RowStore::reserve(std::uint64_t rows) {

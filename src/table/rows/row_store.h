@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <mutex>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -18,8 +19,18 @@ class RowStore {
  public:
   RowStore(std::int64_t dim, const TableOptions& options);
 
-  /// Adds the columns that rows lack so far, at their initial values. If it throws, none is added.
-  void set_columns(std::vector<Column> columns);
+  /// Other columns for all rows, with the new planes that they need, at their initial values.
+  struct Layout {
+    std::vector<Column> columns;
+    std::optional<Plane> planes[Column::kHomes];
+    Slot end;  // The slots that those planes cover.
+  };
+
+  /// A plane that rows have already is kept, apart from the rule's state if `resets_state`.
+  Layout plan_columns(std::vector<Column> columns, bool resets_state = false) const;
+  /// Whether the layout still fits: no slot or factor has been added since it was planned.
+  bool fits(const Layout& layout) const;
+  void set_columns(Layout layout) noexcept;
   const std::vector<Column>& columns() const { return columns_; }
   bool has_factors() const { return planes_[Column::kFactors].view().bytes > 0; }
 

@@ -172,20 +172,31 @@ void Store::check_rule(const Rule& rule) const {
   if (options.rule && describe(*options.rule) != describe(rule)) {
     throw InvalidArgument(join("holds the state of ", describe(*options.rule),
                                ", and cannot be trained by ", describe(rule),
-                               "; to start afresh, assign its items to a new table"));
+                               "; to drop that state, call the table's reset_state()"));
   }
 }
 
 void Store::set_rule(const Rule& rule) {
   check_rule(rule);
-  rows.set_columns(columns_of(dim, rule, rows.has_factors(), options.dtype));
+  rows.set_columns(rows.plan_columns(columns_of(dim, rule, rows.has_factors(), options.dtype)));
   if (!options.rule) changes.needs_full_save = true;
   options.rule = rule;
 }
 
+RowStore::Layout Store::plan_reset(const std::optional<Rule>& rule) const {
+  if (steps > 0) throw Error("Table.reset_state: an optimizer is in the middle of a step with it");
+  return rows.plan_columns(columns_of(dim, rule, rows.has_factors(), options.dtype), true);
+}
+
+void Store::reset_state(const std::optional<Rule>& rule, RowStore::Layout planned) {
+  rows.set_columns(steps == 0 && rows.fits(planned) ? std::move(planned) : plan_reset(rule));
+  options.rule = rule;
+  changes.needs_full_save = true;
+}
+
 void Store::add_factors() {
   if (rows.has_factors()) return;
-  rows.set_columns(columns_of(dim, options.rule, true, options.dtype));
+  rows.set_columns(rows.plan_columns(columns_of(dim, options.rule, true, options.dtype)));
   changes.needs_full_save = true;
 }
 

@@ -74,6 +74,8 @@ struct Store {
   void assign(Batch& batch, const float* weights, Evictor& evictor);
   Evictor plan_configure(const TableChanges& settings);
   void configure(const TableChanges& settings, Evictor& evictor);
+  RowStore::Layout plan_reset(const std::optional<Rule>& rule) const;
+  void reset_state(const std::optional<Rule>& rule, RowStore::Layout planned);
 
   /// Whether the rows have the state for `rule` already, so that set_rule() would only store it.
   bool is_ready_for(const Rule& rule) const;
@@ -104,6 +106,9 @@ struct Store {
   std::uint64_t updates = 0;
   std::uint64_t generation = 0;
   Changes changes;
+  /// Optimizers' steps that have checked the rule and have yet to end. They hold no lock between
+  /// their phases, and rely on the rows' state staying as they found it.
+  std::atomic<int> steps = 0;
 
  private:
   /// Whether a pull that has these occurrences of a key without a row gives it one.

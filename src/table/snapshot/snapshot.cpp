@@ -8,6 +8,8 @@
 #include <mutex>
 #include <utility>
 
+#include "cpu/isa.h"
+#include "cpu/threads.h"
 #include "stepwell/internal/snapshot.h"
 #include "table/checkpoint/progress.h"
 #include "table/snapshot/export.h"
@@ -122,6 +124,31 @@ fs::path absolute_folder(const fs::path& folder) {
   return result;
 }
 
+/// Reads the rows of all shards, one shard after the other. The export must outlive it.
+class ExportReader {
+ public:
+  explicit ExportReader(const Export& version) : rest_(version.shards), chain_(SegmentChain()) {
+    settle();
+  }
+
+  bool done() const { return chain_.done(); }
+  std::uint64_t key() const { return key_of(chain_.hash()); }
+  const std::byte* row() const { return chain_.row(); }
+  void next() {
+    chain_.next();
+    settle();
+  }
+
+ private:
+  void settle() {
+    for (; chain_.done() && !rest_.empty(); rest_ = rest_.subspan(1))
+      chain_ = ChainReader(rest_[0]);
+  }
+
+  std::span<const SegmentChain> rest_;
+  ChainReader chain_;
+};
+
 }  // namespace
 
 Version Export::of(const Snapshot& snapshot) {
@@ -155,15 +182,34 @@ std::int64_t Snapshot::size() const {
   return rows;
 }
 
-std::vector<std::uint64_t> detail::keys_of(const Snapshot& snapshot) {
-  const Version version = Export::of(snapshot);
+std::vector<std::uint64_t> Snapshot::keys() const {
+  const Version version = Export::of(*this);
   std::vector<std::uint64_t> keys;
-  for (const SegmentChain& chain : version->shards) {
-    for (ChainReader reader(chain); !reader.done(); reader.next()) {
-      keys.push_back(key_of(reader.hash()));
-    }
-  }
+  for (ExportReader reader(*version); !reader.done(); reader.next()) keys.push_back(reader.key());
   return keys;
+}
+
+TableItems Snapshot::items(std::int64_t batch) const {
+  const Version version = Export::of(*this);
+  const auto next = [version, place = ExportReader(*version)](std::int64_t limit) mutable {
+    std::optional<TableItems::Batch> items;
+    if (place.done()) return items;
+    auto& [keys, floats] = items.emplace();
+    std::vector<const std::byte*> rows;
+    ExportReader reader = place;  // A copy, so that a call which throws skips no rows.
+    for (; !reader.done() && std::ssize(keys) < limit; reader.next()) {
+      keys.push_back(reader.key());
+      rows.push_back(reader.row());
+    }
+    const ExportManifest& format = version->manifest;
+    floats.resize(rows.size() * static_cast<std::size_t>(format.dim));
+    const cpu::DefaultFloatMode mode;
+    cpu::packed_loops(format.dtype)
+        .unpack(rows.data(), std::ssize(rows), format.dim, floats.data());
+    place = std::move(reader);
+    return items;
+  };
+  return {"Snapshot.items", batch, next};
 }
 
 std::string detail::dtype_name(const Snapshot& snapshot) {

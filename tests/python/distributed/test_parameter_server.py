@@ -37,7 +37,12 @@ def kill(ray, server, shard):
 
 
 def test_random_calls_equal_a_plain_table(serve, tmp_path):
-    options = {"rule": rules.Adam(lr=0.1), "min_count": 3, "admit_probability": 0.7, "seed": 4}
+    options = {
+        "rule": rules.Adam(lr=0.1, rowwise=True),
+        "min_count": 3,
+        "admit_probability": 0.7,
+        "seed": 4,
+    }
     server, table = serve(3, shards=3, **options), Table(3, **options)
     generator = np.random.default_rng(0)
     for step in range(40):
@@ -98,6 +103,8 @@ def test_a_module_trains_on_it_with_the_optimizers_schedule_and_clipping(serve):
     modules[0](ids).sum().backward()
     with pytest.raises(ValueError, match="cannot be trained by SGD"):
         optim.SGD(modules[0].parameters()).step()
+    with pytest.raises(TypeError, match="a ParameterServer has no reset_state"):
+        modules[0].table.reset_state()
 
 
 def test_workers_share_it_with_a_bound_on_pushes_in_flight(ray, serve):

@@ -17,7 +17,7 @@ import torch.distributed as dist
 
 from helpers import SignallingPath, contents
 from ranks import on_ranks
-from stepwell import Table, _native, init, nn, optim
+from stepwell import Table, _native, init, nn, optim, rules
 from stepwell.distributed import ShardedTable, shard
 
 
@@ -73,6 +73,17 @@ def check_bad_calls(rank, world):
         table.configure(max_rows=world, min_count=0 if last else 2)
     with refused(table, ValueError, "the same settings"):
         table.configure(max_rows=world + rank)
+    table.reset_state(rules.Adam(rowwise=True))
+    assert contents(Table._wrap(table._native))["row_exp_avg_sq"] == [0] * len(table.local_keys())
+    with refused(table, ValueError, "the same rule"):
+        table.reset_state(rules.SGD(lr=rank))
+    with refused(table, ValueError, "lr must not be negative"):
+        table.reset_state(rules.SGD(lr=-1 if last else 1))
+    table.reset_state()
+    module.zero_grad()
+    module(torch.tensor([owned[0][0]])).sum().backward()
+    optim.AdamW(module.parameters(), rowwise=True).step()
+    assert table.rule == rules.AdamW(rowwise=True)
     with refused(table, RuntimeError, "in the same order"):
         table.stats() if last else table.lookup([1])
     with refused(table, AttributeError, "call configure"):

@@ -193,6 +193,25 @@ def test_rowwise_adagrad_through_the_optimizer():
     assert module.table.lookup(1) == pytest.approx([-0.2, -1.4])
 
 
+@pytest.mark.parametrize("kind", [optim.Adam, optim.AdamW])
+@pytest.mark.parametrize("row_dtype", ["float32", "bfloat16"])
+def test_rowwise_adam_leaves_dense_weights_their_own_moments(kind, row_dtype):
+    module = nn.Embedding(2, init=init.Constant(0), row_dtype=row_dtype)
+    dense, grad = torch.zeros(2, requires_grad=True), torch.tensor([1.0, 7.0])
+    optimizer = kind([module.handle, dense], lr=1, rowwise=True)
+    (module(torch.tensor(1)) + dense).backward(grad)
+    optimizer.step()
+    assert module.table.lookup(1) == pytest.approx([-0.2, -1.4], rel=0.01)
+    assert dense.tolist() == pytest.approx([-1, -1])
+    assert optimizer.state_dict()["param_groups"][0]["rowwise"]
+    assert "rowwise" not in {
+        *kind([dense]).state_dict()["param_groups"][0],
+        *kind([dense]).defaults,
+    }
+    with pytest.raises(ValueError, match="applies to tables, and group 0 has none"):
+        kind([dense], rowwise=True).step()
+
+
 COPIES = {
     "deepcopy": copy.deepcopy,
     "pickle": lambda module: pickle.loads(pickle.dumps(module)),

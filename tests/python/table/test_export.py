@@ -54,6 +54,12 @@ def assert_serves(snapshot, table, dtype="float32", universe=range(-10, 3000)):
     assert np.array_equal(snapshot.lookup(keys), rounded(table.lookup(keys), dtype))
     assert np.array_equal(snapshot.contains(keys), np.isin(keys, table.keys()))
     assert len(snapshot) == len(table)
+    assert np.array_equal(snapshot.keys(), table.keys())
+    batches = list(snapshot.items(333))
+    assert sorted(key for own, _ in batches for key in own) == table.keys().tolist()
+    for own, rows in batches:
+        assert 0 < len(own) <= 333
+        assert np.array_equal(rows, snapshot.lookup(own))
 
 
 def mix(x):

@@ -58,6 +58,22 @@ def test_keys_take_any_shape_and_type(tmp_path):
         served.lookup([1.5])
 
 
+def test_items_stay_on_one_version_and_stop_at_damage(tmp_path):
+    table = filled(100, 200)
+    table.export(tmp_path)
+    served, expected = Snapshot(tmp_path), table.lookup(table.keys())
+    items = served.items(7)
+    filled(100, 50, seed=1).export(tmp_path)
+    served.refresh()
+    keys, rows = map(np.concatenate, zip(*items, strict=True))
+    assert np.array_equal(rows[keys.argsort()], expected)
+    with pytest.raises(ValueError, match="batch must be at least 1"):
+        served.items(0)
+    flip(tmp_path / segments(tmp_path)[0]["file"], 9000)
+    with pytest.raises(ValueError, match="damaged"):
+        list(Snapshot(tmp_path).items(7))
+
+
 def test_a_folder_that_is_no_export_is_refused(tmp_path):
     with pytest.raises(FileNotFoundError, match=MANIFEST):
         Snapshot(tmp_path)

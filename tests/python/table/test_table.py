@@ -48,6 +48,32 @@ def test_rowwise_adagrad(dim):
     assert_allclose(table.lookup(3), row, atol=1e-6)
 
 
+@pytest.mark.parametrize("amsgrad", [False, True])
+@pytest.mark.parametrize("rule", [rules.Adam, rules.AdamW])
+@pytest.mark.parametrize("dim", [1, 19, 64])
+def test_rowwise_adam(dim, rule, amsgrad):
+    """A row comes several times in a call, and its gradients shrink so that amsgrad matters."""
+    generator = np.random.default_rng(0)
+    settings = rule(0.1, (0.8, 0.7), 0.01, 0.2, amsgrad, maximize=amsgrad, rowwise=True)
+    table = Table(dim, rule=settings, init=init.Normal(std=1))
+    p, m = table.pull(range(3)).astype(float), np.zeros((3, dim))
+    v, peak, t = np.zeros((3, 3))
+    table.set_row_lr([2], 0.5)
+    for step in range(8):
+        keys, grads = generator.integers(3, size=4), generator.normal(size=(4, dim)) / (1 + step)
+        table.push(keys, grads, duplicates="sequential")
+        for k, grad in zip(keys, -grads if amsgrad else grads, strict=True):
+            lr, g = 0.05 if k == 2 else 0.1, grad + 0.2 * p[k] * (rule is rules.Adam)
+            t[k], m[k], v[k] = t[k] + 1, 0.8 * m[k] + 0.2 * g, 0.7 * v[k] + 0.3 * np.mean(g * g)
+            peak[k] = max(peak[k], v[k]) if amsgrad else v[k]
+            p[k] *= 1 - lr * 0.2 * (rule is rules.AdamW)
+            p[k] -= lr * m[k] / (1 - 0.8 ** t[k]) / (np.sqrt(peak[k] / (1 - 0.7 ** t[k])) + 0.01)
+    found = contents(table)
+    assert_allclose(found["weights"], p, atol=1e-5)
+    assert_allclose(found["exp_avg"], m, atol=1e-5)
+    assert_allclose(found["row_max_exp_avg_sq" if amsgrad else "row_exp_avg_sq"], peak, atol=1e-5)
+
+
 def test_no_key_is_special_and_signedness_does_not_matter():
     table = Table(1)
     table.assign([0, -1, -2, 2**63, 1], [[1], [2], [3], [4], [5]])

@@ -13,7 +13,8 @@ import safetensors.numpy
 from helpers import RULES, contents, run_python
 from stepwell import Table, init, rules
 
-ALL_RULES = [rules.Adagrad(rowwise=True), *(getattr(rules, name)(**o) for name, o in RULES)]
+ALL_RULES = [getattr(rules, name)(**options) for name, options in RULES]
+ALL_RULES += [rules.Adagrad(rowwise=True), rules.AdamW(amsgrad=True, rowwise=True)]
 
 
 def churn(table, seed):

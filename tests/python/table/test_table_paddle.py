@@ -113,9 +113,16 @@ def test_a_rule_that_paddle_lacks_is_refused(tmp_path, rule, words):
     assert not any(tmp_path.iterdir())
 
 
-def test_lost_second_moments_are_pointed_out(tmp_path):
-    with pytest.warns(UserWarning, match="1 rows of .* have a second moment of zero"):
-        Table.load_paddle(write(tmp_path, lines=LINES.replace("4e-07", "0.000000")))
+@pytest.mark.parametrize("steps", [1, 30, 3000])
+def test_a_second_moment_that_six_decimals_lose_does_not_blow_up_the_next_step(tmp_path, steps):
+    """Paddle's row after so many steps with a gradient of 0.0005. Adam then moves by its lr."""
+    powers = 0.9**steps, 0.999**steps
+    numbers = 0, 0, 5e-4 * (1 - powers[0]), 0, 25e-8 * (1 - powers[1]), 0, *powers, 0.001
+    line = "42\t3\t0\t1\t" + ",".join(f"{x:.6f}" for x in numbers) + "\n"
+    for grad, least in [(5e-4, 0.99e-3), (0, 0.6e-3)]:
+        table = Table.load_paddle(write(tmp_path, META.replace("count=2", ""), line))
+        table.push([42], [[grad, 0]])
+        assert least < -table.lookup(42)[0] < 1.01e-3
 
 
 BAD_FILES = {
@@ -192,12 +199,19 @@ def test_blocks_of_two_exports_do_not_load_together(tmp_path):
         Table.load_paddle(tmp_path / "old")
 
 
-def test_a_file_that_may_end_inside_a_number_warns(tmp_path):
-    exported(tmp_path, 1.2345e-7)
-    (file,) = tmp_path.glob("*/*.txt")
-    file.write_bytes(file.read_bytes()[:-5])
-    with pytest.warns(UserWarning, match="if it was cut short"):
-        Table.load_paddle(tmp_path)
+def test_a_file_that_may_be_cut_short_is_refused(tmp_path):
+    exported(tmp_path / "number", 1.2345e-7)
+    write(tmp_path / "uncounted", META.replace("count=2", ""))
+    write_parts(tmp_path, short=0)
+    for path, file, dim in [
+        ("number", "*/*.txt", None),
+        ("uncounted", "*/*.txt", None),
+        ("000", "*3", 9),
+    ]:
+        (file,) = (tmp_path / path).glob(file)
+        file.write_bytes(file.read_bytes()[: -5 if path == "number" else -1])
+        with pytest.raises(ValueError, match="it has no ending, so the file may be cut short"):
+            Table.load_paddle(tmp_path / path, dim=dim)
 
 
 def test_an_export_that_would_not_load_back_is_refused(tmp_path):
@@ -310,7 +324,7 @@ BAD_PARTS = {
     "is dim right": (11, lambda _: None),
     "shard 1 is missing": (9, lambda parts: parts[1].unlink()),
     "as if over 4": (9, lambda parts: [part.unlink() for part in parts[2:]]),
-    "line 20: no rule of Paddle's writes": (9, lambda parts: cut(parts[0])),
+    "line 20: it has no ending": (9, lambda parts: cut(parts[0])),
     "00003.gz: it cannot be unpacked": (9, lambda parts: cut(parts[3])),
     "key 0 is there twice": (9, lambda parts: parts[1].write_text(parts[0].read_text())),
 }

@@ -1,6 +1,7 @@
 """Changing a table's settings, and what is refused."""
 
 import copy
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -92,3 +93,65 @@ def test_whatever_a_step_takes_a_table_takes_and_loads_again(settings):
     (module(torch.tensor([5])) + dense).sum().backward()
     optimizer.step()
     assert copy.deepcopy(module.table).lookup(5).item() == dense.item() != 0
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize(
+    "rule", [None, rules.Adam(), rules.Adagrad(initial_accumulator_value=2), rules.Sum()], ids=repr
+)
+def test_reset_state_leaves_a_table_that_was_never_trained(tmp_path, rule, dtype):
+    table, fresh = (Table(3, rule=r, min_count=2, dtype=dtype) for r in (rules.Adam(), rule))
+    for each in (table, fresh):
+        each.pull([*range(9), *range(6)])
+        each.erase([0])
+        each.evict(5)
+    table.push(range(1, 6), np.ones((5, 3)))
+    fresh.assign(range(1, 6), table.lookup(range(1, 6)))
+    table.assign(range(1, 6), table.lookup(range(1, 6)))
+    table.save(tmp_path)
+    table.reset_state(rule)
+    for each in (table, fresh):
+        each.pull([20, 20, 21, 21])
+    table.save(tmp_path, delta=True)
+    assert contents(table) == contents(fresh) == contents(Table.load(tmp_path))
+    assert table.stats()["bytes"] == fresh.stats()["bytes"]
+
+
+def test_another_optimizer_may_follow_reset_state_even_within_a_step():
+    module = nn.Embedding(1, init=init.Constant(0))
+    module(torch.arange(2)).sum().backward()
+    module.table.set_row_lr([1], 0.5)
+    optim.Adam(module.parameters(), lr=1).step()
+    module.zero_grad()
+    module(torch.arange(2)).sum().backward()
+    sgd = optim.SGD(module.parameters(), lr=2, momentum=0.9)
+    with pytest.raises(ValueError, match=r"call the table's reset_state\(\)"):
+        sgd.step()
+    with pytest.raises(ValueError, match="lr must not be negative"):
+        module.table.reset_state(rules.SGD(lr=-1))
+    assert module.table.rule == rules.Adam(lr=1)
+    module.table.reset_state()
+    sgd.step()
+    assert module.table.lookup([0, 1]).ravel() == pytest.approx([-3, -1.5])
+
+
+def test_reset_state_on_another_thread_never_tears_a_step():
+    module, ids = nn.Embedding(64), torch.arange(2000)
+    optimizer = optim.Adam(module.parameters(), max_grad_norm=1)
+
+    def train():
+        for _ in range(30):
+            module(ids).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    with ThreadPoolExecutor() as pool:
+        training = pool.submit(train)
+        while not training.done():
+            try:
+                module.table.reset_state()
+            except RuntimeError as error:
+                assert "in the middle of a step" in str(error)  # noqa: PT017
+        training.result()
+    module.table.reset_state()
+    assert module.table.lookup(ids).mean() == pytest.approx(-0.03, abs=1e-3)
