@@ -4,8 +4,13 @@ import sys
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
+_POWERS = ("beta1_pows", "beta2_pows")
+_ONE_OR_EACH = ("lr", "l2", "coeff", "lr_ratio", "with_decay")  # One value may serve all tensors.
+_OPTIONAL = ("master_params", "moments2_max")
+_PER_TENSOR = ("grads", "velocities", "moments1", "moments2", *_POWERS, *_ONE_OR_EACH, *_OPTIONAL)
+_OFF = {"skip_update": False, "max_grad_norm": 0}  # What the library takes for None.
 # Where one of these is an array of one element, the library reads it itself, perhaps on a GPU.
-_READ_IN_PLACE = ("lr", "beta1_pows", "beta2_pows")
+_READ_IN_PLACE = ("lr", *_POWERS)
 
 
 class RowSparse(NamedTuple):
@@ -59,39 +64,27 @@ def _mark_changed(params: tuple[Any, ...]) -> None:
                 param._bump_inplace_version()
 
 
-def call_operator(
-    operator: Callable[..., None],
-    lists: Mapping[str, Any],
-    one_or_each: Mapping[str, Any],
-    optional_lists: Mapping[str, Any],
-    *,
-    skip_update: Any,
-    max_grad_norm: float | None,
-    **options: Any,
-) -> None:
-    """`lists` need an entry for each tensor. Those in `one_or_each` may be one value for all."""
-    operation = operator.__name__
-    columns = {name: _listed(operation, name, value) for name, value in lists.items()}
+def call_operator(operator: Callable[..., None], arguments: Mapping[str, Any]) -> None:
+    """Calls it with the arguments of its namesake in ops.py."""
+    operation, options = operator.__name__, dict(arguments)
+    columns = {"params": _listed(operation, "params", options.pop("params"))}
     count = len(columns["params"])
-    columns |= {
-        name: _spread(value, count, keep_array=name in _READ_IN_PLACE)
-        for name, value in one_or_each.items()
-    }
-    columns |= {
-        name: (None,) * count if value is None else _listed(operation, name, value)
-        for name, value in optional_lists.items()
-    }
-    if "paddle" in sys.modules:
-        columns["grads"] = tuple(map(as_gradient, columns["grads"]))
-    for name, column in columns.items():
+    one_or_each = _ONE_OR_EACH + _POWERS * bool(options.get("use_global_beta_pow"))
+    for name in (each for each in _PER_TENSOR if each in options):
+        value = options.pop(name)
+        if name in one_or_each:
+            column = _spread(value, count, keep_array=name in _READ_IN_PLACE)
+        elif name in _OPTIONAL and value is None:
+            column = (None,) * count
+        else:
+            column = _listed(operation, name, value)
         if len(column) != count:
             raise ValueError(
                 f"{operation}: {name} has {len(column)} entries, but params has {count}"
             )
-    operator(
-        **columns,
-        **options,
-        skip_update=False if skip_update is None else skip_update,
-        max_grad_norm=0 if max_grad_norm is None else max_grad_norm,
-    )
+        columns[name] = column
+    if "paddle" in sys.modules:
+        columns["grads"] = tuple(map(as_gradient, columns["grads"]))
+    options |= {name: off for name, off in _OFF.items() if options[name] is None}
+    operator(**columns, **options)
     _mark_changed(columns["params"])

@@ -42,17 +42,7 @@ def merged_momentum(
     >>> p
     array([0.75, 1.5 ])
     """
-    call_operator(
-        _native.merged_momentum,
-        {"params": params, "grads": grads, "velocities": velocities},
-        {"lr": lr, "l2": l2},
-        {"master_params": master_params},
-        mu=mu,
-        rescale_grad=rescale_grad,
-        nesterov=nesterov,
-        skip_update=skip_update,
-        max_grad_norm=max_grad_norm,
-    )
+    call_operator(_native.merged_momentum, locals())
 
 
 def merged_adam(
@@ -91,23 +81,7 @@ def merged_adam(
     >>> p, pow1
     (array([0.9, 1.1]), array([0.81]))
     """
-    lists = {"params": params, "grads": grads, "moments1": moments1, "moments2": moments2}
-    one_or_each = {"lr": lr}
-    powers = one_or_each if use_global_beta_pow else lists
-    powers.update(beta1_pows=beta1_pows, beta2_pows=beta2_pows)
-    call_operator(
-        _native.merged_adam,
-        lists,
-        one_or_each,
-        {"master_params": master_params, "moments2_max": moments2_max},
-        beta1=beta1,
-        beta2=beta2,
-        epsilon=epsilon,
-        use_global_beta_pow=use_global_beta_pow,
-        skip_update=skip_update,
-        max_grad_norm=max_grad_norm,
-        lazy_mode=lazy_mode,
-    )
+    call_operator(_native.merged_adam, locals())
 
 
 def merged_adamw(
@@ -137,20 +111,4 @@ def merged_adamw(
     lr = lr * lr_ratio
     p  = p * (1 - lr * coeff)               where with_decay
     """
-    lists = {"params": params, "grads": grads, "moments1": moments1, "moments2": moments2}
-    one_or_each = {"lr": lr, "coeff": coeff, "lr_ratio": lr_ratio, "with_decay": with_decay}
-    powers = one_or_each if use_global_beta_pow else lists
-    powers.update(beta1_pows=beta1_pows, beta2_pows=beta2_pows)
-    call_operator(
-        _native.merged_adamw,
-        lists,
-        one_or_each,
-        {"master_params": master_params, "moments2_max": moments2_max},
-        beta1=beta1,
-        beta2=beta2,
-        epsilon=epsilon,
-        use_global_beta_pow=use_global_beta_pow,
-        skip_update=skip_update,
-        max_grad_norm=max_grad_norm,
-        lazy_mode=lazy_mode,
-    )
+    call_operator(_native.merged_adamw, locals())

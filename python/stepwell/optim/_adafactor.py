@@ -1,19 +1,13 @@
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
+from typing_extensions import Unpack
 
 from stepwell import _torch_private
 from stepwell.optim import _tables
 from stepwell.optim._base import Optimizer
 from stepwell.optim._contents import Rule
-from stepwell.optim._options import Group, Options
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
+from stepwell.optim._options import Group, Options, settings_in
 
 
 class AdafactorRule(Rule):
@@ -44,7 +38,8 @@ class Adafactor(Optimizer, torch.optim.Adafactor):
     Rows and columns are those of the last two dimensions. A vector keeps a whole second moment.
 
     16-bit weights get the formula of fp32: the state is in fp32, and `eps[0]=None` is the epsilon
-    of fp32, where PyTorch takes that of the weight's type.
+    of fp32, where PyTorch takes that of the weight's type. Under `fully_shard` the result is that
+    of the whole matrix, for up to two small all-reduces for each weight.
 
     >>> import torch
     >>> p = torch.nn.Parameter(torch.ones(2, 2))
@@ -76,13 +71,4 @@ class Adafactor(Optimizer, torch.optim.Adafactor):
             raise ValueError(f"epsilon1 should be >= 0 but is: {eps[0]}")
         if not d >= 1:
             raise ValueError(f"Clipping threshold d should be >= 1 but is: {d}")
-        defaults = {
-            "lr": lr,
-            "beta2_decay": beta2_decay,
-            "eps": eps,
-            "d": d,
-            "weight_decay": weight_decay,
-            "foreach": foreach,
-            "maximize": maximize,
-        }
-        super().__init__(params, defaults, **options)
+        super().__init__(params, settings_in(locals()), **options)

@@ -1,19 +1,13 @@
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
+from typing_extensions import Unpack
 
 from stepwell.optim import _tables
 from stepwell.optim._base import Optimizer
 from stepwell.optim._call import Call
 from stepwell.optim._contents import Rule
-from stepwell.optim._options import Options, require
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
+from stepwell.optim._options import Options, require, settings_in
 
 
 class Adagrad(Optimizer, torch.optim.Adagrad):  # type: ignore[override]
@@ -54,23 +48,14 @@ class Adagrad(Optimizer, torch.optim.Adagrad):  # type: ignore[override]
         rowwise: bool = False,
         **options: Unpack[Options],
     ) -> None:
-        initial = initial_accumulator_value
         require(lr_decay >= 0, "lr_decay value", lr_decay)
-        require(initial >= 0, "initial_accumulator_value value", initial)
+        require(
+            initial_accumulator_value >= 0,
+            "initial_accumulator_value value",
+            initial_accumulator_value,
+        )
         require(eps >= 0, "epsilon value", eps)
-        defaults = {
-            "lr": lr,
-            "lr_decay": lr_decay,
-            "eps": eps,
-            "weight_decay": weight_decay,
-            "initial_accumulator_value": initial,
-            "foreach": foreach,
-            "maximize": maximize,
-            "differentiable": differentiable,
-            "fused": fused,
-            "rowwise": rowwise,
-        }
-        super().__init__(params, defaults, **options)
+        super().__init__(params, settings_in(locals()), **options)
 
     def share_memory(self) -> None:
         """Makes all state now, in shared memory, for processes that train one model together."""

@@ -1,17 +1,11 @@
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
+from typing_extensions import Unpack
 
 from stepwell.optim._base import Optimizer
 from stepwell.optim._contents import Rule
-from stepwell.optim._options import SMALLEST, Group, Options, require
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
+from stepwell.optim._options import SMALLEST, Group, Options, require, settings_in
 
 
 class _Rule(Rule):
@@ -31,8 +25,9 @@ class Adam(Optimizer, torch.optim.Adam):  # type: ignore[override]
         v = beta2 * v + (1 - beta2) * g * g         amsgrad divides by the largest v so far
         p = p - lr * (m / (1 - beta1^t)) / (sqrt(v / (1 - beta2^t)) + eps)
 
-    Unlike PyTorch's, it takes sparse gradients. With `rowwise=True`, a group's tables keep one v
-    per row, of the mean of g * g; its dense weights are unaffected.
+    Unlike PyTorch's, it takes sparse gradients. With `amsgrad` and 8-bit moments, the largest v
+    includes their rounding noise, so steps are somewhat smaller. With `rowwise=True`, a group's
+    tables keep one v per row, of the mean of g * g; its dense weights are unaffected.
 
     >>> import torch
     >>> p = torch.nn.Parameter(torch.zeros(2))
@@ -63,25 +58,12 @@ class Adam(Optimizer, torch.optim.Adam):  # type: ignore[override]
         rowwise: bool = False,
         **options: Unpack[Options],
     ) -> None:
+        defaults = settings_in(locals()) | {"betas": tuple(betas)}
         require(eps >= 0, "epsilon value", eps)
         for index, beta in enumerate(betas):
             if isinstance(beta, Tensor) and beta.numel() != 1:
                 raise ValueError(f"Tensor betas[{index}] must be 1-element")
             require(0 <= beta < 1, f"beta parameter at index {index}", beta)
-        defaults = {
-            "lr": lr,
-            "betas": tuple(betas),
-            "eps": eps,
-            "weight_decay": weight_decay,
-            "amsgrad": amsgrad,
-            "maximize": maximize,
-            "foreach": foreach,
-            "capturable": capturable,
-            "differentiable": differentiable,
-            "fused": fused,
-            "decoupled_weight_decay": decoupled_weight_decay,
-            "rowwise": rowwise,
-        }
         super().__init__(params, defaults, **options)
 
 
@@ -120,22 +102,7 @@ class AdamW(Adam, torch.optim.AdamW):  # type: ignore[override]
         rowwise: bool = False,
         **options: Unpack[Options],
     ) -> None:
-        super().__init__(
-            params,
-            lr,
-            betas,
-            eps,
-            weight_decay,
-            amsgrad,
-            foreach=foreach,
-            maximize=maximize,
-            capturable=capturable,
-            differentiable=differentiable,
-            fused=fused,
-            decoupled_weight_decay=True,
-            rowwise=rowwise,
-            **options,
-        )
+        super().__init__(params, **settings_in(locals()), decoupled_weight_decay=True, **options)
 
 
 class AdamW8bit(AdamW):

@@ -5,11 +5,12 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, overload
+from typing import Any, ClassVar, TypeVar, overload
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
+from typing_extensions import Unpack
 
 from stepwell import _torch_private
 from stepwell.optim import (
@@ -31,9 +32,6 @@ from stepwell.optim._options import Group, Options, require
 from stepwell.optim._parts import Parts
 from stepwell.optim._ranks import Peers
 from stepwell.optim._status import CARRIED
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
 
 _Loss = TypeVar("_Loss")
 
@@ -245,7 +243,12 @@ class Optimizer(_Torch):
     def load_master_state_dict(
         self, model: torch.nn.Module, weights: Mapping[str, Any], strict: bool = True
     ) -> None:
-        """As `model.load_state_dict`, but the masters keep the bits that 16-bit weights lack."""
+        """As `model.load_state_dict`, but the masters keep the bits that 16-bit weights lack.
+
+        Keys match with or without the prefixes of DDP and `torch.compile`. Under `fully_shard`,
+        pass DTensors, or whole tensors on every rank. The moments stay as they are. Averages
+        restart, unless `load_state_dict` has loaded them since the last step.
+        """
         with self._between_steps("load_master_state_dict") as contents:
             keeper = self._parts.masters
             keeper.state_has_changed()
@@ -300,7 +303,12 @@ class Optimizer(_Torch):
             return _checkpoint.portable(contents, self._parts, _Torch.state_dict(self))
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Copies state from this optimizer or torch.optim's, converted to our `state_dtype`."""
+        """Copies state from this optimizer or torch.optim's, converted to our `state_dtype`.
+
+        The checkpoint's settings win, as in PyTorch, except `state_dtype`, `master_weights`,
+        `fused`, `foreach`, those of our options that it has off, and a `max_grad_norm` or
+        `loss_scale` that you turned off. Under `attach` it keeps the given tensors, with no copy.
+        """
         parts = self._parts
         with parts.guard.lock:
             contents = self._contents("load_state_dict")

@@ -1,25 +1,21 @@
 """One optimizer out of several, whose groups keep their rules."""
 
-from __future__ import annotations
-
 import inspect
 import operator
 import sys
 import weakref
 from collections.abc import Iterable, Iterator, MutableMapping
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from typing_extensions import Unpack
 
 from stepwell import _torch_private
 from stepwell.optim import _options
 from stepwell.optim._base import Optimizer
 from stepwell.optim._contents import Rule
 from stepwell.optim._options import Group, StepOptions
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
 
 _STEP_DEFAULTS = {name: _options.DEFAULTS[name] for name in StepOptions.__annotations__}
 

@@ -1,16 +1,10 @@
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
+from typing_extensions import Unpack
 
 from stepwell.optim._base import Optimizer
 from stepwell.optim._contents import Rule
-from stepwell.optim._options import Group, HintedOptions, require
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
+from stepwell.optim._options import Group, HintedOptions, require, settings_in
 
 
 class _Rule(Rule):
@@ -31,7 +25,12 @@ class FTRL(Optimizer):
 
     Each step solves for p anew, from z and n, which start at zero. So the first step discards most
     of a weight's first value: use it for weights that start at zero. Lowering lr shrinks the
-    weights with it, but a step with lr = 0 changes nothing. PyTorch has no FTRL.
+    weights with it, but a step with lr = 0 changes nothing. A weight that you overwrite goes most
+    of the way back at its next update. PyTorch has no FTRL.
+
+    A rate within 1e-12 of zero counts as zero. n stops at the largest float, so a gradient above
+    about 1e19 gives a finite but inexact weight. There is no `state_dtype`, as the rounding errors
+    of z and n would stay in the weights.
 
     >>> import torch
     >>> p = torch.nn.Parameter(torch.zeros(3))
@@ -55,9 +54,8 @@ class FTRL(Optimizer):
         fused: bool | None = None,
         **options: Unpack[HintedOptions],
     ) -> None:
-        settings = {"beta": beta, "l1": l1, "l2": l2}
-        for name, value in settings.items():
-            require(value >= 0, f"{name} value", value)
+        defaults = settings_in(locals())
+        for name in ("beta", "l1", "l2"):
+            require(defaults[name] >= 0, f"{name} value", defaults[name])
         options.pop("foreach", None)
-        defaults = {"lr": lr, **settings, "maximize": maximize, "fused": fused}
         super().__init__(params, defaults, **options)  # type: ignore[misc]

@@ -1,16 +1,10 @@
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
+from typing_extensions import Unpack
 
 from stepwell.optim._base import Optimizer
 from stepwell.optim._contents import Rule
-from stepwell.optim._options import SMALLEST, HintedOptions
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
+from stepwell.optim._options import SMALLEST, HintedOptions, settings_in
 
 
 class Lion(Optimizer):
@@ -42,15 +36,8 @@ class Lion(Optimizer):
         fused: bool | None = None,
         **options: Unpack[HintedOptions],
     ) -> None:
-        defaults = {
-            "lr": lr,
-            "betas": tuple(betas),
-            "weight_decay": weight_decay,
-            "maximize": maximize,
-            "fused": fused,
-        }
         options.pop("foreach", None)
-        super().__init__(params, defaults, **options)  # type: ignore[misc]
+        super().__init__(params, settings_in(locals()) | {"betas": tuple(betas)}, **options)  # type: ignore[misc]
 
 
 class Lion8bit(Lion):

@@ -2,22 +2,20 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
+from typing_extensions import Unpack
 
 from stepwell.optim import _options, _roles, _tables
 from stepwell.optim._adam import AdamW
 from stepwell.optim._base import Optimizer
 from stepwell.optim._combined import Combined
 from stepwell.optim._contents import Rule
-from stepwell.optim._options import Group, HintedOptions, StepOptions
+from stepwell.optim._options import Group, HintedOptions, StepOptions, if_set, settings_in
 from stepwell.optim._roles import Role
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
 
 
 class _Rule(Rule):
@@ -49,6 +47,10 @@ class Muon(Optimizer, torch.optim.Muon):
 
     Unlike PyTorch's, it takes a convolution's weight, as a matrix of its first dimension by the
     rest. With `stacked=True`, a weight of three dimensions is one matrix for each expert.
+
+    The iteration runs in bf16 where the processor has bf16 products, and its error is then within
+    twice PyTorch's, except by chance for a gradient whose singular values are all equal. Elsewhere,
+    and for a side of 64 or less, it runs in fp32. fp64 weights get fp64.
 
     `replicas` are ranks with equal gradients, as under DDP. They share out the matrices, so all of
     them must call `step()`. By default each rank works alone.
@@ -83,18 +85,7 @@ class Muon(Optimizer, torch.optim.Muon):
     ) -> None:
         options.pop("foreach", None)
         _options.require(momentum >= 0, "momentum value", momentum)
-        defaults = {
-            "lr": lr,
-            "weight_decay": weight_decay,
-            "momentum": momentum,
-            "nesterov": nesterov,
-            "ns_coefficients": ns_coefficients,
-            "eps": eps,
-            "ns_steps": ns_steps,
-            "adjust_lr_fn": adjust_lr_fn,
-            "stacked": stacked,
-            **_options.if_set(maximize=maximize),
-        }
+        defaults = settings_in(locals(), "maximize", "replicas") | if_set(maximize=maximize)
         super().__init__(params, defaults, **options)  # type: ignore[misc]
         self._parts.peers.replicas = replicas
 
@@ -112,6 +103,11 @@ class Muon(Optimizer, torch.optim.Muon):
         **options: Any,
     ) -> Combined:
         """Muon for the hidden matrices, and AdamW for embeddings, the output layer and the rest.
+
+        The output layers are what `get_output_embeddings()` returns, and any module called `head`,
+        `*_head`, `classifier` or `score`. Without such a name, the last `Linear` counts, and a
+        convolution defined after it; likewise within a module called `decoder`. The layers within
+        the blocks of a `ModuleList` count as hidden. Frozen parameters are left out.
 
         `betas` and `eps` are AdamW's. `exclude` has shell patterns for more names that AdamW is to
         get, and `verbose` prints each choice. `options` are ours, or Muon's other arguments.

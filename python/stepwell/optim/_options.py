@@ -111,6 +111,12 @@ def flag(name: str, value: object) -> bool:
     return bool(value)
 
 
+def settings_in(arguments: Group, *others: str) -> Group:
+    """A constructor's settings, from its `locals()` while those are only its arguments."""
+    left_out = ("self", "__class__", "params", "options", *others)
+    return {name: value for name, value in arguments.items() if name not in left_out}
+
+
 def if_set(**settings: object) -> Group:
     """Those that are true, for settings that a class has beyond its namesake's."""
     return {name: value for name, value in settings.items() if value}

@@ -1,17 +1,11 @@
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
+from typing_extensions import Unpack
 
 from stepwell.optim._base import Optimizer
 from stepwell.optim._contents import Rule
-from stepwell.optim._options import Options, if_set, require
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
+from stepwell.optim._options import Options, if_set, require, settings_in
 
 
 class RMSprop(Optimizer, torch.optim.RMSprop):
@@ -56,17 +50,4 @@ class RMSprop(Optimizer, torch.optim.RMSprop):
         require(eps >= 0, "epsilon value", eps)
         require(momentum >= 0, "momentum value", momentum)
         require(0 <= alpha <= 1, "alpha value", alpha)
-        defaults = {
-            "lr": lr,
-            "momentum": momentum,
-            "alpha": alpha,
-            "eps": eps,
-            "centered": centered,
-            "weight_decay": weight_decay,
-            "capturable": capturable,
-            "foreach": foreach,
-            "maximize": maximize,
-            "differentiable": differentiable,
-            **if_set(fused=fused),
-        }
-        super().__init__(params, defaults, **options)
+        super().__init__(params, settings_in(locals(), "fused") | if_set(fused=fused), **options)

@@ -1,18 +1,12 @@
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
+from typing_extensions import Unpack
 
 from stepwell.optim import _tables
 from stepwell.optim._averages import SCHEDULE_FREE
 from stepwell.optim._base import Optimizer
 from stepwell.optim._contents import Rule
-from stepwell.optim._options import Group, Options, if_set, require
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
+from stepwell.optim._options import Group, Options, if_set, require, settings_in
 
 # What each group records of its steps, under the schedulefree package's keys.
 _FIRST_PROGRESS = {
@@ -52,7 +46,8 @@ class AdamWScheduleFree(Optimizer):
         y = beta1 * x + (1 - beta1) * z
 
     After `train()` the weights are y, and after `eval()` they are x. It starts as after `eval()`.
-    Unlike the package's, it leaves the gradients alone, and `train()` restores y bit for bit.
+    Unlike the package's, it leaves the gradients alone, and `train()` restores y bit for bit,
+    from a copy that the state holds in eval mode. z keeps full precision with any `state_dtype`.
 
     >>> import torch
     >>> p = torch.nn.Parameter(torch.zeros(1))
@@ -82,17 +77,7 @@ class AdamWScheduleFree(Optimizer):
         maximize: bool = False,
         **options: Unpack[Options],
     ) -> None:
-        defaults = {
-            "lr": lr,
-            "betas": betas,
-            "eps": eps,
-            "weight_decay": weight_decay,
-            "warmup_steps": warmup_steps,
-            "r": r,
-            "weight_lr_power": weight_lr_power,
-            "foreach": foreach,
-            **if_set(maximize=maximize),
-        }
+        defaults = settings_in(locals(), "maximize") | if_set(maximize=maximize)
         super().__init__(params, defaults | _FIRST_PROGRESS, **options)
 
     def train(self) -> None:

@@ -1,17 +1,11 @@
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
+from typing_extensions import Unpack
 
 from stepwell.optim._base import Optimizer
 from stepwell.optim._contents import Rule
-from stepwell.optim._options import Options, require
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
+from stepwell.optim._options import Options, require, settings_in
 
 
 class SGD(Optimizer, torch.optim.SGD):  # type: ignore[override]
@@ -54,15 +48,4 @@ class SGD(Optimizer, torch.optim.SGD):  # type: ignore[override]
         require(0 <= dampening <= 1, "dampening value", dampening)
         if nesterov and (momentum <= 0 or dampening != 0):
             raise ValueError("Nesterov momentum requires a momentum and zero dampening")
-        defaults = {
-            "lr": lr,
-            "momentum": momentum,
-            "dampening": dampening,
-            "weight_decay": weight_decay,
-            "nesterov": nesterov,
-            "maximize": maximize,
-            "foreach": foreach,
-            "differentiable": differentiable,
-            "fused": fused,
-        }
-        super().__init__(params, defaults, **options)
+        super().__init__(params, settings_in(locals()), **options)

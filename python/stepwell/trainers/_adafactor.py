@@ -1,17 +1,13 @@
-from __future__ import annotations
-
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
+from typing_extensions import Unpack
 
 from stepwell.optim._adafactor import AdafactorRule
 from stepwell.optim._base import Optimizer
-from stepwell.optim._options import Group, Options
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
+from stepwell.optim._options import Group, Options, settings_in
 
 
 class Adafactor(Optimizer):
@@ -59,18 +55,7 @@ class Adafactor(Optimizer):
             raise ValueError("`warmup_init=True` requires `relative_step=True`")
         if lr is None and not relative_step:
             raise ValueError("`relative_step=False` requires an `lr`")
-        defaults = {
-            "lr": lr,
-            "eps": eps,
-            "clip_threshold": clip_threshold,
-            "decay_rate": decay_rate,
-            "beta1": beta1,
-            "weight_decay": weight_decay,
-            "scale_parameter": scale_parameter,
-            "relative_step": relative_step,
-            "warmup_init": warmup_init,
-        }
-        super().__init__(params, defaults, **options)
+        super().__init__(params, settings_in(locals()), **options)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         for entry in state.get("state", {}).values():

@@ -34,7 +34,7 @@ def _has_alias(grad: Tensor) -> bool:
 
 
 @functools.cache
-def _watched(kind: type) -> type:
+def _watched(kind: Any) -> Any:
     """The class of a gradient that is yet to be clipped. Any use of it has that done first."""
     return type(kind)(kind.__name__, (kind,), {"__torch_function__": classmethod(_call)})
 
@@ -62,7 +62,7 @@ class _Deferred(ClipRequest):
             return
         self._watched = list(map(weakref.ref, grads))
         for grad in grads:
-            grad._stepwell_request, grad.__class__ = self, _watched(type(grad))
+            grad._stepwell_request, grad.__class__ = self, _watched(grad.__class__)
 
     def _unwatch(self) -> None:
         while self._watched:
@@ -176,7 +176,8 @@ class _PendingNorm(Tensor):
         return norm
 
     # The second is for the few functions, such as `torch.tensor`, that do not ask the first.
-    __torch_function__ = __torch_dispatch__ = classmethod(_call)  # type: ignore[assignment]
+    __torch_function__: Any = classmethod(_call)
+    __torch_dispatch__: Any = classmethod(_call)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self._request.read().__reduce_ex__(protocol)

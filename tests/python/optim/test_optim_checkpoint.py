@@ -218,8 +218,9 @@ def test_a_checkpoints_loss_scale_survives_copies_until_a_step_finds_it_unused()
     optimizer.load_state_dict(optimizer.state_dict())  # As Accelerate's prepare() does.
     twin = copy.deepcopy(optimizer)
     assert optimizer.scale(torch.ones(())) == 8
+    twin.param_groups[0]["params"][0].sum().backward()
     with pytest.warns(UserWarning, match="loss_scale is turned off"):
-        train(twin, 1)
+        twin.step()
     assert twin.scale(torch.ones(())) == 1
 
 
