@@ -35,12 +35,12 @@ def read_corpus(path: Path | None) -> Corpus:
     return Corpus(tokens[:cut], tokens[cut:], len(numbers))
 
 
-def batches(tokens: Tensor, count: int, seed: int) -> Iterator[Tensor]:
+def batches(tokens: Tensor, count: int, seed: int, size: int = BATCH) -> Iterator[Tensor]:
     """Yields random windows of the text, each with one extra character as the last target."""
     generator = torch.Generator().manual_seed(seed)
     windows = tokens.unfold(0, CONTEXT + 1, 1)
     for _ in range(count):
-        yield windows[torch.randint(len(windows), (BATCH,), generator=generator)]
+        yield windows[torch.randint(len(windows), (size,), generator=generator)]
 
 
 class Transformer(nn.Module):

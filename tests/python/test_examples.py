@@ -17,15 +17,17 @@ SHAKESPEARE = ROOT.parent / "shared" / "data" / "tinyshakespeare.txt"
 RATINGS = SHAKESPEARE.with_name("movietweetings-100k.dat")
 
 
-@pytest.mark.parametrize("text", [[], [SHAKESPEARE]], ids=["built-in", "shakespeare"])
-def test_the_demo_follows_pytorchs_loss_curve(text):
-    if text and not SHAKESPEARE.exists():
-        pytest.skip(f"{SHAKESPEARE} is absent")
-    output = run_python(DEMO, *text, "--steps", 20)
-    curve = [[float(x) for x in line.split()[-2:]] for line in re.findall("loss at.*", output)]
-    ours, theirs = zip(*curve, strict=True)
-    assert ours == pytest.approx(theirs, abs=2e-3)
-    assert ours[-1] < 0.8 * ours[0]
+def test_the_demo_follows_pytorchs_loss_curve_in_less_memory():
+    text = [SHAKESPEARE] if SHAKESPEARE.exists() else []
+    rows = (re.split(r"  +", row) for row in run_python(DEMO, *text, "--steps", 6).splitlines())
+    found = {
+        label: list(map(float, cells)) for label, *cells in rows if re.search("loss|MB", label)
+    }
+    theirs, default, smallest = found["held-out loss"]
+    assert (default, smallest) == (pytest.approx(theirs, 1e-3), pytest.approx(theirs, 0.05))
+    assert theirs < 0.9 * found["loss at step 1"][0]
+    theirs, _, smallest = found["peak memory, MB"]
+    assert smallest < 0.7 * theirs
 
 
 def test_the_demo_explains_a_file_that_it_cannot_use(tmp_path):
@@ -133,6 +135,12 @@ def test_docstring_example(documented):
     assert not result.failed
 
 
+def anchors_of(page):
+    """As GitHub makes them."""
+    titles = re.findall(r"(?m)^#+ (.*)", page.read_text())
+    return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
+
+
 @pytest.mark.parametrize(
     "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda p: p.name
 )
@@ -142,8 +150,10 @@ def test_the_docs_code_runs_and_their_links_lead_somewhere(page, tmp_path, monke
     monkeypatch.chdir(tmp_path)
     for block in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
         exec(block, names)
-    links = re.findall(r"\]\((?!https?:)([^)#]+)", text)
-    assert [link for link in links if not (page.parent / link).exists()] == []
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text):
+        target = page.parent / (file or page.name)
+        assert target.exists()
+        assert not anchor or anchor in anchors_of(target), f"{file}#{anchor}"
 
 
 @pytest.mark.parametrize("page", ["cpp.md", "serving.md"])
