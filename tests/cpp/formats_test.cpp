@@ -265,7 +265,7 @@ TEST(Fp16Master, YieldsToAnOverwrittenWeight) {
   });
 }
 
-/// The stored format, by the table in docs/architecture.md. Checkpoints depend on it.
+/// The stored format, by the table in docs/formats.md. Checkpoints depend on it.
 template <bool kNonNegative>
 void expect_every_code_to_be_as_documented(std::uint32_t top) {
   constexpr std::uint32_t kLevels = kNonNegative ? 255 : 127;

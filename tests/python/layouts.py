@@ -78,7 +78,7 @@ def _flat(tensor):
 
 
 def _moment(state, name):
-    """In fp32, by the encoding that docs/architecture.md gives."""
+    """In fp32, by the encoding that docs/formats.md gives."""
     if f"{name}_int8" not in state:
         return _flat(state[name if name in state else f"{name}_bf16"]).float()
     levels = 127 if name in ("exp_avg", "momentum_buffer") else 255
