@@ -28,6 +28,7 @@ from benchmarks import (
     small_calls,
     table,
     table_growth,
+    towers,
 )
 from stepwell import _bench
 
@@ -46,7 +47,7 @@ def run(words: Sequence[str], seconds: float, *, torch_only: bool, picture: Path
         checkpoints,
         serving,
     ]
-    kinds += [dense_checkpoints, sharded, paddle_step, small_calls]
+    kinds += [dense_checkpoints, sharded, paddle_step, small_calls, towers]
     if torch.cuda.is_available():
         kinds.append(gpu)
     chosen = _bench.choose([case.title for kind in kinds for case in kind.CASES], words)

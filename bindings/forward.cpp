@@ -15,20 +15,27 @@ using Indices = std::vector<std::size_t>;
 
 constexpr const char* kOperation = "forward";
 
-/// Each table is (dim, name), and each feature (name, table, mean, padding).
+/// Each table is (dim, name, lr_scale).
+using Shapes = std::vector<std::tuple<std::int64_t, std::string, double>>;
+
+std::vector<Layout::TableShape> shapes_of(const Shapes& tables) {
+  std::vector<Layout::TableShape> shapes;
+  shapes.reserve(tables.size());
+  for (const auto& [dim, name, lr_scale] : tables) shapes.push_back({dim, name, lr_scale});
+  return shapes;
+}
+
+/// Each feature is (name, table, mean, padding).
 void make_layout(
-    Layout* self, const std::vector<std::pair<std::int64_t, std::string>>& tables,
+    Layout* self, const Shapes& tables,
     const std::vector<std::tuple<std::string, std::size_t, bool, std::optional<std::int64_t>>>&
         features) {
-  std::vector<Layout::TableShape> shapes;
   std::vector<Layout::Feature> all;
-  shapes.reserve(tables.size());
   all.reserve(features.size());
-  for (const auto& [dim, name] : tables) shapes.push_back({dim, name});
   for (const auto& [name, table, mean, padding] : features) {
     all.push_back({name, table, mean, padding});
   }
-  new (self) Layout(std::move(shapes), std::move(all));
+  new (self) Layout(shapes_of(tables), std::move(all));
 }
 
 /// `ids` is [samples, features] or [samples, features, keys in a bag].
@@ -139,11 +146,10 @@ void bind_forward(nb::module_& module) {
       .def("group_features", group_features, "inputs"_a, "differentiated"_a, "conform"_a);
   module.def(
       "ticket_for",
-      [](const std::vector<KeyArray>& arrays, const std::vector<std::int64_t>& dims) {
-        if (arrays.size() != dims.size()) throw nb::value_error("needs a dim for each array");
-        return Ticket{detail::ticket_for(keys_of_each(arrays), dims)};
+      [](const std::vector<KeyArray>& arrays, const Shapes& tables) {
+        return Ticket{detail::ticket_for(keys_of_each(arrays), shapes_of(tables))};
       },
-      "keys"_a, "dims"_a, Unlocked());
+      "keys"_a, "tables"_a, Unlocked());
   module.def(
       "embed",
       [](const Tables& tables, const Ticket& ticket, bool counts, const Array<float>& out) {

@@ -45,7 +45,15 @@ class TableCollection {
     bool mean = false;
     /// A key that stands for none: it is not counted, gets no row, and has no share of a mean.
     std::optional<std::uint64_t> padding;
+    /// Multiplies the learning rate of the feature's table. At 0 the table is frozen: it is only
+    /// looked up, needs no rule, and has no part in a norm. Features that share a table take that
+    /// of the first.
+    double lr_scale = 1;
   };
+
+  /// The features that a call reads, in the order of its inputs and of its output's columns. Empty
+  /// means all.
+  using Only = std::span<const std::size_t>;
 
   /// One feature's input: a bag of keys for each sample.
   struct Bags {
@@ -67,6 +75,7 @@ class TableCollection {
     friend class TableCollection;
     std::shared_ptr<table::Pass> pass_;
     std::shared_ptr<const void> owner_;
+    std::vector<std::size_t> only_;
   };
 
   /// A pass, and the gradient of its output.
@@ -92,10 +101,18 @@ class TableCollection {
   Table& table(std::size_t index) { return tables_.at(index); }
   const Table& table(std::size_t index) const { return tables_.at(index); }
 
-  /// Table::pull() and Table::lookup() for all features. `inputs` has an element for each feature,
-  /// and `out` has dim() floats for each sample.
-  Pass pull(std::size_t samples, std::span<const Bags> inputs, std::span<float> out);
-  void lookup(std::size_t samples, std::span<const Bags> inputs, std::span<float> out) const;
+  /// Table::pull() and Table::lookup() for the features. `inputs` has an element for each, and
+  /// `out` has their rows side by side for each sample: dim() floats, if all are read.
+  Pass pull(std::size_t samples, std::span<const Bags> inputs, std::span<float> out,
+            Only only = {});
+  void lookup(std::size_t samples, std::span<const Bags> inputs, std::span<float> out,
+              Only only = {}) const;
+
+  /// The same without pooling: `out` gets a row of the feature's table for each key, and zeros for
+  /// the feature's padding. Unless `count`, the keys are not counted, admitted or marked as seen,
+  /// which suits sampled negatives; the rows that exist still get their gradients.
+  Pass pull_rows(std::size_t feature, Table::Keys keys, std::span<float> out, bool count = true);
+  void lookup_rows(std::size_t feature, Table::Keys keys, std::span<float> out) const;
 
   /// Sums each key's gradient over all features and passes, multiplies it by `factor`, and updates
   /// the key's row once by its table's rule. Throws if a sum is not finite.
@@ -137,7 +154,9 @@ class SnapshotCollection {
   Snapshot& snapshot(std::size_t index) { return snapshots_.at(index); }
   const Snapshot& snapshot(std::size_t index) const { return snapshots_.at(index); }
 
-  void lookup(std::size_t samples, std::span<const Bags> inputs, std::span<float> out) const;
+  void lookup(std::size_t samples, std::span<const Bags> inputs, std::span<float> out,
+              TableCollection::Only only = {}) const;
+  void lookup_rows(std::size_t feature, Table::Keys keys, std::span<float> out) const;
 
  private:
   std::vector<Snapshot> snapshots_;

@@ -50,6 +50,7 @@ class Team:
     _is_read_only: ClassVar[bool] = False  # A Snapshot: its rows are in an export, and never train.
     # Whether all ranks must take part in the next step, even those that have no gradient.
     _awaits_step = False
+    _lr_scales: Sequence[float]  # Of a module's sharded tables, whose gradients may lack a ticket.
 
     def _checking_arguments(self) -> contextlib.AbstractContextManager[None]:
         """Surrounds what may fail before `_embed`, so that sharded tables can tell other ranks."""
@@ -141,7 +142,7 @@ class Rows(Team):
         with self._checking_arguments():
             keys = as_keys(keys)
             rows = np.empty((*keys.shape, self.dim), np.float32)
-            ticket = ticket_for([keys], [self.dim])
+            ticket = ticket_for([keys], [(self.dim, "", 1)])
         self._embed(ticket, counts, rows)
         return rows
 

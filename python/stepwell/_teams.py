@@ -14,7 +14,7 @@ from stepwell._rows import LocalTeam, Records, Rows, Team, native_of
 class Teams:
     """The teams of a fixed list of tables. Usually there is just one."""
 
-    def __init__(self, tables: Sequence[Rows]) -> None:
+    def __init__(self, tables: Sequence[Rows], lr_scales: Sequence[float] = ()) -> None:
         kinds: dict[Any, list[int]] = {}
         for index, table in enumerate(tables):
             kinds.setdefault(type(table)._team_class or index, []).append(index)
@@ -30,6 +30,10 @@ class Teams:
             tables[kind] if isinstance(kind, int) else kind([tables[i] for i in kinds[kind]])
             for kind in order
         ]
+        scales = [[lr_scales[i] if lr_scales else 1.0 for i in own] for own in self._members]
+        self._trains = [*map(any, scales)]
+        if self.all[0]._is_read_first:
+            self.all[0]._lr_scales = scales[0]
         self.checking_arguments = self.all[0]._checking_arguments
 
         self._local = tables if order == [LocalTeam] else None
@@ -44,15 +48,15 @@ class Teams:
         if self._local:  # Making an array of `out` would take a tenth of a small pass.
             embed_at([*map(native_of, self._local)], ticket, counts, out.data_ptr())
             return
-        for team, members in zip(self.all, self._members, strict=True):
+        for team, members, trains in zip(self.all, self._members, self._trains, strict=True):
             own = ticket.select(members) if len(self.all) > 1 else ticket
-            team._embed(own, counts, out.numpy())
+            team._embed(own, counts and trains, out.numpy())
 
     def divide(self, records: Records) -> list[tuple[Team, Records]]:
         """Each team, with the records as they concern its tables."""
-        if len(self.all) == 1:
+        if self._trains == [True]:
             return [(self.all[0], records)]
         return [
-            (team, [(ticket.select(members), grad) for ticket, grad in records])
-            for team, members in zip(self.all, self._members, strict=True)
+            (team, [(ticket.select(members), grad) for ticket, grad in records if trains])
+            for team, members, trains in zip(self.all, self._members, self._trains, strict=True)
         ]

@@ -12,9 +12,12 @@ struct TableCollection::Parts {
   detail::Layout layout;
   std::vector<Table*> tables;  // They keep their addresses when the collection is moved.
 
-  detail::Ticket group(const char* operation, std::size_t samples,
-                       std::span<const Bags> inputs) const {
-    return detail::group_ids(operation, layout, samples, inputs);
+  detail::Ticket read(const char* operation, std::size_t samples, std::span<const Bags> inputs,
+                      std::span<float> out, Only only, bool counts) const {
+    detail::Ticket ticket = detail::group_ids(operation, layout, samples, inputs, only);
+    ticket->check_size(operation, "out", out.size());
+    detail::embed(tables, ticket, counts, out);
+    return ticket;
   }
 
   std::vector<detail::TicketGradient> sources(const char* operation,
@@ -33,14 +36,14 @@ struct TableCollection::Parts {
 
 TableCollection::TableCollection(std::vector<Table> tables, std::vector<Feature> features)
     : tables_(std::move(tables)) {
-  std::vector<detail::Layout::TableShape> shapes;
+  std::vector<std::int64_t> dims;
   std::vector<Table*> addresses;
   for (Table& table : tables_) {
-    shapes.push_back({table.dim(), std::to_string(shapes.size())});
+    dims.push_back(table.dim());
     addresses.push_back(&table);
   }
   parts_ = std::make_shared<Parts>(
-      Parts{detail::Layout(std::move(shapes), std::move(features)), std::move(addresses)});
+      Parts{detail::Layout::of_collection(dims, std::move(features)), std::move(addresses)});
 }
 
 std::int64_t TableCollection::dim() const { return parts_->layout.dim; }
@@ -50,20 +53,33 @@ std::int64_t TableCollection::column(std::size_t feature) const {
 }
 
 TableCollection::Pass TableCollection::pull(std::size_t samples, std::span<const Bags> inputs,
-                                            std::span<float> out) {
+                                            std::span<float> out, Only only) {
   Pass pass;
-  pass.pass_ = parts_->group("TableCollection.pull", samples, inputs);
+  pass.only_.assign(only.begin(), only.end());
   pass.owner_ = parts_;
-  pass.pass_->check_size("TableCollection.pull", "out", out.size());
-  detail::embed(parts_->tables, pass.pass_, true, out);
+  pass.pass_ = parts_->read("TableCollection.pull", samples, inputs, out, only, true);
   return pass;
 }
 
 void TableCollection::lookup(std::size_t samples, std::span<const Bags> inputs,
-                             std::span<float> out) const {
-  const detail::Ticket ticket = parts_->group("TableCollection.lookup", samples, inputs);
-  ticket->check_size("TableCollection.lookup", "out", out.size());
-  detail::embed(parts_->tables, ticket, false, out);
+                             std::span<float> out, Only only) const {
+  parts_->read("TableCollection.lookup", samples, inputs, out, only, false);
+}
+
+TableCollection::Pass TableCollection::pull_rows(std::size_t feature, Table::Keys keys,
+                                                 std::span<float> out, bool count) {
+  const Bags bags{keys};
+  Pass pass;
+  pass.owner_ = parts_;
+  pass.pass_ =
+      parts_->read("TableCollection.pull_rows", keys.size(), {&bags, 1}, out, {&feature, 1}, count);
+  return pass;
+}
+
+void TableCollection::lookup_rows(std::size_t feature, Table::Keys keys,
+                                  std::span<float> out) const {
+  const Bags bags{keys};
+  parts_->read("TableCollection.lookup_rows", keys.size(), {&bags, 1}, out, {&feature, 1}, false);
 }
 
 void TableCollection::push(std::span<const Gradient> gradients, double factor) {
@@ -86,7 +102,7 @@ void TableCollection::push(std::span<const Gradient> gradients, double factor) {
   table::Stores stores(parts_->tables, *gradients[0].pass.pass_);
   stores.writing([&] {
     for (std::size_t t = 0; t < stores.size(); ++t) {
-      table::check_can_update(call.operation, stores[t], t);
+      table::check_can_update(call.operation, stores[t], t, parts_->layout.tables[t].lr_scale);
     }
     sums.apply(stores, Duplicates::sum, factor);
   });
@@ -116,6 +132,11 @@ const std::string& TableCollection::table_name(std::size_t index) const {
 void TableCollection::Pass::weight_gradients(std::size_t feature, std::span<const float> grad,
                                              std::span<float> out) const {
   if (!pass_) throw InvalidArgument("weight_gradients: the pass is not from a pull()");
+  if (!only_.empty()) {
+    const auto place = std::ranges::find(only_, feature);
+    if (place == only_.end()) throw InvalidArgument("weight_gradients: the pass lacks the feature");
+    feature = static_cast<std::size_t>(place - only_.begin());
+  }
   detail::weight_gradients({pass_, grad}, {&feature, 1}, out);
 }
 

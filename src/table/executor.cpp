@@ -28,15 +28,19 @@ class TableExecutor : public Interface, public plan::Executor {
     rule_ = host.settings_of(plan, plan.schedules[group_]);
     naming_the_table("", [&] {
       if (applied_) throw InvalidArgument("has had these gradients applied already");
-      if (!has_float32_factors(rule_)) throw InvalidArgument(plan::kFactorExpectation);
+      const double most =
+          std::ranges::max(sources_[0].ticket->tables, {}, &TablePass::lr_scale)->lr_scale;
+      if (!has_float32_factors(scaled(rule_, std::max(most, 1.0)))) {
+        throw InvalidArgument(plan::kFactorExpectation);
+      }
       gradients_ = std::make_unique<Gradients>(sources_, plan.threads);
     });
     unready_.clear();
     for (std::size_t t = 0; t < stores_.size(); ++t) {
       const auto lock = stores_[t].lock_to_read();
       if (t == held_) ++stores_[held_++].steps;
-      if (stores_[t].is_ready_for(rule_)) continue;
-      naming_the_table(name_of(t), [&] { stores_[t].check_rule(rule_); });
+      if (pass_of(t).is_frozen() || stores_[t].is_ready_for(rule_)) continue;
+      naming_the_table(pass_of(t).name, [&] { stores_[t].check_rule(rule_); });
       unready_.push_back(t);
     }
   }
@@ -57,7 +61,7 @@ class TableExecutor : public Interface, public plan::Executor {
     if (verdict.skipped()) return;
     for (const std::size_t t : unready_) {
       const auto lock = stores_[t].lock_to_write();
-      naming_the_table(name_of(t), [&] { stores_[t].set_rule(rule_); });
+      naming_the_table(pass_of(t).name, [&] { stores_[t].set_rule(rule_); });
     }
   }
 
@@ -67,10 +71,7 @@ class TableExecutor : public Interface, public plan::Executor {
   }
 
  protected:
-  /// Stores this step's settings. The caller holds the write locks.
-  void store_rule() {
-    for (std::size_t t = 0; t < stores_.size(); ++t) stores_[t].options.rule = rule_;
-  }
+  const TablePass& pass_of(std::size_t t) const { return *sources_[0].ticket->tables[t]; }
 
   Stores stores_;
   Rule rule_;
@@ -78,8 +79,6 @@ class TableExecutor : public Interface, public plan::Executor {
   bool applied_ = false;
 
  private:
-  const std::string& name_of(std::size_t t) const { return sources_[0].ticket->tables[t]->name; }
-
   /// The store's errors know neither its name, nor which parameter of the step it is.
   template <class Work>
   void naming_the_table(const std::string& name, Work work) const {
@@ -106,7 +105,9 @@ class LocalExecutor final : public TableExecutor<TableUpdate> {
   void apply(const plan::Verdict& verdict) override {
     if (verdict.skipped()) return;
     stores_.writing([&] {
-      store_rule();
+      for (std::size_t t = 0; t < stores_.size(); ++t) {
+        if (!pass_of(t).is_frozen()) stores_[t].options.rule = rule_;
+      }
       gradients_->apply(stores_, Duplicates::sum, verdict.grad_factor);
     });
     applied_ = true;
@@ -124,7 +125,8 @@ class RemoteExecutor final : public TableExecutor<detail::RemoteUpdate> {
     if (verdict.skipped()) return;
     packed_ = gradients_->pack(0, shards_, static_cast<float>(verdict.grad_factor));
     TableExecutor::reserve(verdict);
-    stores_.writing([&] { store_rule(); });
+    // The twin's rule is what the server applies.
+    stores_.writing([&] { stores_[0].options.rule = scaled(rule_, pass_of(0).lr_scale); });
   }
 
   void apply(const plan::Verdict& verdict) override { applied_ = !verdict.skipped(); }

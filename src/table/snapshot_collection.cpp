@@ -8,11 +8,10 @@ namespace stepwell {
 SnapshotCollection::SnapshotCollection(std::vector<Snapshot> snapshots,
                                        std::vector<Feature> features)
     : snapshots_(std::move(snapshots)) {
-  std::vector<detail::Layout::TableShape> shapes;
-  shapes.reserve(snapshots_.size());
-  for (const Snapshot& own : snapshots_)
-    shapes.push_back({own.dim(), std::to_string(shapes.size())});
-  layout_ = std::make_shared<detail::Layout>(std::move(shapes), std::move(features));
+  std::vector<std::int64_t> dims(snapshots_.size());
+  std::ranges::transform(snapshots_, dims.begin(), &Snapshot::dim);
+  layout_ =
+      std::make_shared<detail::Layout>(detail::Layout::of_collection(dims, std::move(features)));
 }
 
 std::int64_t SnapshotCollection::dim() const { return layout_->dim; }
@@ -22,14 +21,20 @@ std::int64_t SnapshotCollection::column(std::size_t feature) const {
 }
 
 void SnapshotCollection::lookup(std::size_t samples, std::span<const Bags> inputs,
-                                std::span<float> out) const {
+                                std::span<float> out, TableCollection::Only only) const {
   const char* const operation = "SnapshotCollection.lookup";
-  const detail::Ticket ticket = detail::group_ids(operation, *layout_, samples, inputs);
+  const detail::Ticket ticket = detail::group_ids(operation, *layout_, samples, inputs, only);
   ticket->check_size(operation, "out", out.size());
   std::vector<const Snapshot*> addresses;
   addresses.reserve(snapshots_.size());
   for (const Snapshot& own : snapshots_) addresses.push_back(&own);
   detail::embed(addresses, ticket, out);
+}
+
+void SnapshotCollection::lookup_rows(std::size_t feature, Table::Keys keys,
+                                     std::span<float> out) const {
+  const Bags bags{keys};
+  lookup(keys.size(), {&bags, 1}, out, {&feature, 1});
 }
 
 }  // namespace stepwell

@@ -38,6 +38,41 @@ TableCollection three_features() {
   return {std::move(tables), kFeatures};
 }
 
+TEST(Collection, PartsOfItAreReadAndTrainedInOneUpdate) {
+  std::vector<Table> tables;
+  const TableOptions options{.rule = rules::Adagrad{.lr = 1, .eps = 0}, .init = init::Constant{1}};
+  for (int t = 0; t < 2; ++t) tables.emplace_back(1, options);
+  tables.emplace_back(1, TableOptions{});
+  const std::uint64_t keys[] = {7, 8}, others[] = {7, 9};
+  tables[2].assign({keys, 1}, std::vector{5.0f});
+  TableCollection features(std::move(tables), {{.name = "user", .lr_scale = 0.5},
+                                               {.name = "item", .table = 1},
+                                               {.name = "country", .table = 2, .lr_scale = 0}});
+  const std::size_t only[] = {2, 0};
+  const std::vector<float> weights{2, 2}, ones(4, 1);
+  const Bags inputs[] = {{keys}, {keys, {}, weights, true}};
+  std::vector<float> pooled(4), rows(2), negatives(2), of_weights(2);
+  const TableCollection::Gradient gradients[] = {
+      {features.pull(2, inputs, pooled, only), ones},
+      {features.pull_rows(1, keys, rows), std::span(ones).first(2)},
+      {features.pull_rows(1, others, negatives, false), std::span(ones).first(2)}};
+  EXPECT_EQ(pooled, (std::vector<float>{5, 2, 0, 2}));
+  EXPECT_EQ(negatives, (std::vector<float>{1, 0}));
+  gradients[0].pass.weight_gradients(0, ones, of_weights);
+  EXPECT_EQ(of_weights, (std::vector<float>{1, 1}));
+  EXPECT_EQ(features.squared_norm(gradients), (4 + 4) + (4 + 1));
+
+  features.push(gradients);  // Adagrad's first update is its lr.
+  for (const auto& [feature, expected] :
+       {std::pair{0u, std::vector{0.5f, 0.5f}}, {1u, {0.0f, 0.0f}}, {2u, {5.0f, 0.0f}}}) {
+    features.lookup_rows(feature, keys, rows);
+    EXPECT_EQ(rows, expected);
+  }
+  EXPECT_EQ(features.table(1).size() + features.table(2).size(), 3);
+  const std::size_t twice[] = {0, 0};
+  EXPECT_THROW(features.lookup(2, inputs, pooled, twice), InvalidArgument);
+}
+
 class CollectionOfSize : public testing::TestWithParam<std::size_t> {};
 
 TEST_P(CollectionOfSize, EqualsLoopsOverItsBags) {

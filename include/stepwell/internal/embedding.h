@@ -20,9 +20,17 @@ struct Layout {
   struct TableShape {
     std::int64_t dim;
     std::string name;  ///< For errors. It is empty where there can be only one table.
+    double lr_scale = 1;
   };
 
+  /// A table without a feature gets no keys in a pass.
   Layout(std::vector<TableShape> table_shapes, std::vector<Feature> all_features);
+
+  /// For a collection, in which each table has a feature that gives it its lr_scale.
+  static Layout of_collection(std::span<const std::int64_t> dims, std::vector<Feature> features);
+
+  /// The same tables with only these features, in this order.
+  Layout select(const char* operation, TableCollection::Only only) const;
 
   /// Throws if there is no such feature.
   std::int64_t column(const char* operation, std::size_t feature) const;
@@ -51,11 +59,11 @@ using Tables = std::span<Table* const>;
 /// Checks the inputs, one for each feature, and copies their keys. It touches no table.
 Ticket group_ids(const char* operation, const Layout& layout, std::span<const Ids> inputs);
 Ticket group_ids(const char* operation, const Layout& layout, std::size_t samples,
-                 std::span<const TableCollection::Bags> inputs);
+                 std::span<const TableCollection::Bags> inputs, TableCollection::Only only);
 
 /// A ticket in which each key is its own row of the output, with the tables' rows end to end. It
 /// serves embed(), or gradients that come with their keys and not from a forward pass.
-Ticket ticket_for(std::span<const Table::Keys> keys, std::span<const std::int64_t> dims);
+Ticket ticket_for(std::span<const Table::Keys> keys, std::span<const Layout::TableShape> tables);
 Ticket ticket_for(Table::Keys keys, std::int64_t dim);
 
 /// As ticket_for(), over the tables of `like`, for gradients that have been summed ahead of their
@@ -67,10 +75,12 @@ Ticket ticket_like(const Ticket& like, std::span<const Table::Keys> keys,
 Ticket select_tables(const Ticket& ticket, std::span<const std::size_t> tables);
 bool is_same_pass(const Ticket& a, const Ticket& b);
 
-/// Pools the rows into `out`, by a pull if `counts` and else by a lookup. Call it once.
+/// Pools the rows into `out`, by a pull if `counts` and else by a lookup. A frozen table is always
+/// looked up. Call it once.
 void embed(Tables tables, const Ticket& ticket, bool counts, std::span<float> out);
 
-/// After embed(): the distinct keys that had a row, and whether some key had none.
+/// After embed(): the distinct keys that had a row, and whether some key that would
+/// get a gradient had none.
 std::vector<std::uint64_t> keys_with_rows(const Ticket& ticket);
 bool has_keys_without_rows(const Ticket& ticket);
 

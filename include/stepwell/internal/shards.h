@@ -109,7 +109,7 @@ class Request {
 };
 
 /// The pass of a shard with tables of these dims, for any number of requests laid end to end. Its
-/// output is their answers. Errors call the tables what `named_as` calls them, if it is given.
+/// output is their answers. The tables have the names and lr_scales of `named_as`, if it is given.
 Ticket read_requests(std::span<const std::uint32_t> words, std::span<const std::int64_t> dims,
                      const Ticket& named_as = nullptr);
 

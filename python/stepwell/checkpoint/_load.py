@@ -2,6 +2,7 @@
 
 import contextlib
 import weakref
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from stepwell.checkpoint._manifest import manifest_of, no_checkpoint
 from stepwell.checkpoint._match import Match
 from stepwell.checkpoint._model import LiveModel
 from stepwell.checkpoint._optimizers import Optimizers, live_optimizers
+from stepwell.checkpoint._skip import skip_matching
 
 _CALL = "checkpoint.load"
 
@@ -29,6 +31,7 @@ def load(
     model: Module,
     optimizer: Optimizers,
     *,
+    skip: Sequence[str] = (),
     progress: table.Progress | None = None,
 ) -> Any:
     """Restores a checkpoint, and returns its `extra`. Every rank calls it.
@@ -37,6 +40,9 @@ def load(
         path: A folder, for its newest checkpoint, or the manifest of one that it has kept.
         model: It may be wrapped or sharded in another way than the one that was saved.
         optimizer: As for `save`. With None, the saved optimizers are left unread.
+        skip: Names of modules, weights and tables, which may have `fnmatch`'s wildcards. These and
+            their optimizer state are left as they are, and may differ from the checkpoint's or be
+            in only one of the two. A collection's table is named as in "features.country".
         progress: Called with the share of this rank's work that is done. It may raise to stop.
 
     Raises:
@@ -47,7 +53,7 @@ def load(
     """
     job = Job(_CALL, progress)
     try:
-        return job.run(lambda: _Load(job).run(path, model, optimizer))
+        return job.run(lambda: _Load(job, skip).run(path, model, optimizer))
     except _NothingSavedError:
         raise no_checkpoint(Path(path)) from None
     except FileNotFoundError as error:  # As from a hook. The caller would start its run afresh.
@@ -63,8 +69,8 @@ class _NothingSavedError(Exception):
 class _Load:
     """One attempt at a load. Its methods are the stages, in their order."""
 
-    def __init__(self, job: Job) -> None:
-        self._job = job
+    def __init__(self, job: Job, skip: Sequence[str]) -> None:
+        self._job, self._patterns = job, skip
 
     def run(self, path: table.Path, model: Module, given: Optimizers) -> Any:
         job = self._job
@@ -105,6 +111,7 @@ class _Load:
         self._saved = saved = Match(self._path, self._manifest, job.rank, job.size)
         job.expect(sum(files.values()) // (1 if job.size == 1 else ranks))
         try:
+            skip_matching(self._patterns, saved, self._model, self._optimizers)
             saved.check_values(self._model)
             places, states = saved.tables(self._model), saved.optimizers(self._optimizers)
             with torch.no_grad():

@@ -28,10 +28,16 @@ class Match:
         self.rank = rank if self._same_ranks else 0
         self.extra_rank = rank if rank < manifest["world_size"] else 0
         self.state = of_rank(manifest["states"], self.rank)
+        self.saved_tables: list[Entry] = manifest["tables"]
         self.extra = of_rank(manifest["extras"], self.extra_rank)["value"]
+        if not self._same_ranks and len({frozenset(s["model"]) for s in manifest["states"]}) > 1:
+            self._refuse_other_ranks("the set of weights")
 
     def _refuse(self, cause: str) -> NoReturn:
-        raise ValueError(f"{self._path} is not a checkpoint of this model: {cause}")
+        raise ValueError(
+            f"{self._path} is not a checkpoint of this model: {cause}; to load all else, name what "
+            "differs in skip="
+        )
 
     def _refuse_other_ranks(self, what: str) -> NoReturn:
         size = self._manifest["world_size"]
@@ -47,10 +53,6 @@ class Match:
 
     def check_values(self, model: LiveModel) -> None:
         saved = self.state["model"]
-        if not self._same_ranks and any(
-            s["model"].keys() != saved.keys() for s in self._manifest["states"]
-        ):
-            self._refuse_other_ranks("the set of weights")
         if missing := model.values.keys() - saved.keys() - model.placeholders:
             self._refuse(f"it lacks {_some(missing)}")
         if unexpected := saved.keys() - model.values.keys():
@@ -105,7 +107,7 @@ class Match:
         """The place of each of the model's. Rows that it serves from a snapshot are left unread."""
         live = [table.names for table in model.tables]
         found = list(map(self._table, model.tables))
-        for saved in self._manifest["tables"]:
+        for saved in self.saved_tables:
             is_served = all(name in model.snapshots for name in saved["names"])
             if self.rank in saved["ranks"] and saved["names"] not in live and not is_served:
                 self._refuse(f"the model lacks {name_of_table(saved['names'])}")
@@ -113,9 +115,9 @@ class Match:
 
     def _table(self, live: LiveTable) -> Entry:
         name = name_of_table(live.names)
-        copies = [saved for saved in self._manifest["tables"] if saved["names"] == live.names]
+        copies = [saved for saved in self.saved_tables if saved["names"] == live.names]
         if not copies:
-            for saved in self._manifest["tables"]:
+            for saved in self.saved_tables:
                 if any(each in live.names for each in saved["names"]):
                     self._refuse(f"it has {name_of_table(saved['names'])}, and the model {name}")
             self._refuse(f"it has no rows for {name}")

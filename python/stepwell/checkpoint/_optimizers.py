@@ -11,6 +11,11 @@ from stepwell.checkpoint._manifest import Entry
 from stepwell.checkpoint._values import Deferred, Encoded, Encoder, MalformedError
 from stepwell.optim import _checkpoint, _keys
 from stepwell.optim._control import Control, unwrap
+from stepwell.optim._in_backward import SQUARES
+from stepwell.optim._options import SHARED_BY_GROUPS
+from stepwell.optim._status import CARRIED
+
+_SPAN_A_STEP = (*SHARED_BY_GROUPS, *CARRIED)  # All groups have the same.
 
 Optimizers = Optimizer | Sequence[Optimizer] | None
 
@@ -59,6 +64,7 @@ class LiveOptimizer:
             )
         groups = optimizer.param_groups
         self._inner = inner
+        self.skipped: set[str] = set()  # The parameters whose state a load leaves as it is.
         self._ours = Control.of(inner)
         if not self._ours and not _has_usual_layout(optimizer.state_dict()):
             raise TypeError(
@@ -96,14 +102,23 @@ class LiveOptimizer:
                     state[name] = encoder.encode(own, f"{where}/{name}")
         return groups, state, encoder.encode(rest, where)
 
+    def _pairs(self, saved: Entry) -> tuple[list[int], list[Entry]]:
+        """The groups that a load pairs: all but those whose every parameter is skipped."""
+        own, groups = list(range(len(self._rules))), saved["groups"]
+        if not self.skipped:
+            return own, groups
+        own = [index for index in own if set(self._names[index]) - self.skipped]
+        return own, [group for group in groups if set(group["params"]) - self.skipped]
+
     def difference(self, saved: Entry) -> str | None:
         """Says why it cannot load this state. A group's parameters may be in another order."""
-        if len(saved["groups"]) != len(self._rules):
+        own, groups = self._pairs(saved)
+        if len(groups) != len(own):
             return f"it has {len(saved['groups'])} groups, and this optimizer {len(self._rules)}"
-        for index, (group, rule) in enumerate(zip(saved["groups"], self._rules, strict=True)):
-            if group["rule"] != rule:
+        for index, group in zip(own, groups, strict=True):
+            if group["rule"] != (rule := self._rules[index]):
                 return f"its group {index} is for {group['rule']}, and this optimizer's for {rule}"
-            if odd := sorted(self._params[index].keys() ^ set(group["params"])):
+            if odd := sorted((self._params[index].keys() ^ set(group["params"])) - self.skipped):
                 side = "the checkpoint" if odd[0] in group["params"] else "this optimizer"
                 return f"only {side} has {odd[0]!r} in group {index}"
             if not self._ours and group["settings"].get("state_dtype") is not None:
@@ -115,19 +130,32 @@ class LiveOptimizer:
         result = decode(saved["rest"], None)
         if not (isinstance(result, dict) and isinstance(result.get("state"), dict)):
             raise MalformedError("an optimizer has no state")
-        result["param_groups"], first = [], 0
+        pairs, first = dict(zip(*self._pairs(saved), strict=True)), 0
+        with _checkpoint.widening_later.turned_on():
+            present = self.optimizer.state_dict() if self.skipped else {}
+        result["param_groups"] = []
         for index, live in enumerate(self.optimizer.param_groups):
             keys = range(first, first := first + len(live["params"]))
-            group = {
-                key: decode(value, None)
-                for key, value in saved["groups"][index]["settings"].items()
-            }
+            if index in pairs:
+                group = {key: decode(v, None) for key, v in pairs[index]["settings"].items()}
+                if len(keys) != len(pairs[index]["params"]):
+                    group.pop(SQUARES, None)  # It has an entry for each parameter.
+            else:
+                shared = saved["groups"][0]["settings"] if self._ours else {}
+                group = present["param_groups"][index] | {
+                    key: decode(shared[key], None) for key in _SPAN_A_STEP if key in shared
+                }
             for key, value in group.items():  # Such as the lr of a captured step.
                 if isinstance(value, Tensor) and isinstance(live.get(key), Tensor):
                     group[key] = value.to(live[key].device)
             result["param_groups"].append(group | {"params": list(keys)})
             for number, name in zip(keys, self._names[index], strict=True):
-                if name in saved["state"]:
+                if name in self.skipped and number in present["state"]:
+                    result["state"][number] = {
+                        key: value.make() if isinstance(value, _checkpoint.Widened) else value
+                        for key, value in present["state"][number].items()
+                    }
+                elif name in saved["state"] and name not in self.skipped:
                     result["state"][number] = self._decode_state(index, name, saved, decode)
         return result
 

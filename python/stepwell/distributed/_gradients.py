@@ -21,6 +21,7 @@ class Outgoing(NamedTuple):
     """The gradients of one team of tables on this rank."""
 
     dims: list[int]
+    lr_scales: Sequence[float]
     records: Records
     pulls: int  # Since the last step. All ranks have the same number.
     last_pull: Pull | None
@@ -74,7 +75,7 @@ def send_without_keys(
         return None
     arrays: list[Floats] = []
     ranks, counts = group.size(), []
-    for _, records, _, pull in teams:
+    for *_, records, _, pull in teams:
         counts.append((pull.request.float_counts, pull.incoming) if pull else ([1] * ranks,) * 2)
         arrays.append(np.empty(sum(counts[-1][0]), np.float32))
         usual &= len(records) == (1 if pull else 0)
@@ -135,6 +136,7 @@ def send_with_keys(
     result = []
     for team, first in zip(teams, starts_of([len(team.dims) for team in teams]), strict=True):
         tables = slice(first, first + len(team.dims))
-        ticket = _native.ticket_for(own_keys[tables], team.dims)
+        shapes = [(dim, "", scale) for dim, scale in zip(team.dims, team.lr_scales, strict=True)]
+        ticket = _native.ticket_for(own_keys[tables], shapes)
         result.append(Incoming([(ticket, np.concatenate(own_grads[tables]))], dropped[tables]))
     return result

@@ -76,7 +76,10 @@ class ShardedTeam(Team):
         arrived: list[tuple[ShardedTeam, _gradients.Incoming]] = []
         for group in dict.fromkeys(team._group for team, _ in work):
             own = [(team, records) for team, records in work if team._group is group]
-            sent = [_gradients.Outgoing(t._dims, each, t._pulls, t._last_pull) for t, each in own]
+            sent = [
+                _gradients.Outgoing(t._dims, t._lr_scales, each, t._pulls, t._last_pull)
+                for t, each in own
+            ]
             try:
                 incoming = exclusively(
                     group, functools.partial(_gradients.exchange, group, sent, failure)

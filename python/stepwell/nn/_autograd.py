@@ -40,14 +40,14 @@ class ReadRows(torch.autograd.Function):
         call: tuple[Link, _native.Ticket, bool, Weights | None],
         *_: Tensor,
     ) -> Tensor:
-        """`call` has the link, the ticket, whether the pass added ids, and the weights."""
+        """`call` has the link, the ticket, whether the module was training, and the weights."""
         ctx.call = handle, *call
         return rows[0]  # In a list, since autograd would return a view of an argument.
 
     @staticmethod
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        handle, link, ticket, added_ids, weights = ctx.call
+        handle, link, ticket, training, weights = ctx.call
         if weights and grad.requires_grad and torch.is_grad_enabled():
             raise RuntimeError(
                 "create_graph=True cannot differentiate the gradients of a collection's weights"
@@ -57,8 +57,8 @@ class ReadRows(torch.autograd.Function):
             grad = grad.to("cpu", torch.float32)
         grad = grad.contiguous()
         if not weights:  # Then this node runs only for the handle's sake.
-            link.record(handle, ticket, added_ids, grad)
+            link.record(handle, ticket, training, grad)
             return None, None, None
         if handle is not None and _torch_private.will_accumulate(ctx.next_functions[0][0]):
-            link.record(handle, ticket, added_ids, grad)
+            link.record(handle, ticket, training, grad)
         return None, None, None, *_weight_gradients(ticket, weights, grad)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from stepwell._rows import Rows
 from stepwell.nn import _settings
-from stepwell.nn._feature import Feature, as_features, column_of
+from stepwell.nn._feature import Feature, as_features, chosen, column_of, split
 from stepwell.nn._feature_inputs import FeatureInputs
 from stepwell.nn._module import Bytes, TableModule, new_table
 
@@ -80,7 +80,7 @@ class EmbeddingBagCollection(TableModule):
                     tables[name] = new_table(feature._dim, feature._options)
                 except (TypeError, ValueError) as error:
                     raise type(error)(f"feature {name!r}: {error}") from None
-        super().__init__(tables, local)
+        super().__init__(tables, local, [columns[name].lr_scale for name in tables])
         self._inputs = FeatureInputs(columns, list(tables))
         self._seeded = {name for name in tables if "seed" in given[name]._options}
 
@@ -103,7 +103,7 @@ class EmbeddingBagCollection(TableModule):
         return _Tables(self)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def forward(self, input: Any) -> Tensor:
+    def forward(self, input: Any, *, only: Sequence[str] | None = None) -> Tensor:
         """Returns each sample's pooled rows, as one tensor of shape [batch, dim].
 
         The input is one of:
@@ -113,16 +113,25 @@ class EmbeddingBagCollection(TableModule):
         - A tensor of shape [batch, features] or [batch, features, bag].
         - TorchRec's `KeyedJaggedTensor`, or any object with its `keys()`, `values()`, `lengths()`
           and `weights_or_none()`. It may hold the features of other collections too.
-        """
-        return self._read_rows(self._inputs.read, input)
 
-    def split(self, output: Tensor) -> dict[str, Tensor]:
-        """Returns each feature's columns of `output`, as views."""
-        if output.shape[-1:] != (self.dim,):
-            raise ValueError(f"expected {self.dim} columns, got shape {list(output.shape)}")
-        columns = self._inputs.columns
-        views = torch.split(output, [column.dim for column in columns.values()], dim=-1)
-        return dict(zip(columns, views, strict=True))
+        With `only`, the output has the columns of these features, in this order. The input of the
+        others is ignored, and a dict or a `KeyedJaggedTensor` may lack it.
+        """
+        return self._read_rows(self._inputs.read, input, only)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def rows(self, name: str, ids: Tensor, *, count: bool = True) -> Tensor:
+        """Returns the rows of a feature's table for ids of any shape, as `Embedding` would.
+
+        Their gradients join the table's others, and each row is updated once in a step. With
+        `count=False`, as for sampled negatives, the rows that exist still train, but no id is
+        counted, admitted or kept from eviction.
+        """
+        return self._read_rows(self._inputs.read_each, name, ids, count=count)
+
+    def split(self, output: Tensor, *, only: Sequence[str] | None = None) -> dict[str, Tensor]:
+        """Returns each feature's columns of `output`, as views. `only` is that of the call."""
+        return split(output, chosen(self._inputs.columns, only))
 
     def extra_repr(self) -> str:
         tables, lines = self._named_tables(), []
@@ -132,6 +141,7 @@ class EmbeddingBagCollection(TableModule):
             else:
                 table: Any = tables[name]
                 rows = type(table).__name__ if table._is_shared else f"rows={len(table)}"
+                rows += f", lr_scale={column.lr_scale}" if column.lr_scale != 1 else ""
             lines.append(f"{name!r}: {column.dim}, {column.mode}, {rows}")
         return "\n".join(lines)
 
@@ -162,6 +172,7 @@ class EmbeddingBagCollection(TableModule):
             raise ValueError(
                 f"the saved collection has the tables {list(sizes)}, and this one has "
                 f"{list(self.tables)}; to take some over, load it into a collection like the "
-                "saved one, and assign new.tables[name] = old.tables[name]"
+                "saved one, and assign new.tables[name] = old.tables[name]; or use "
+                "stepwell.checkpoint, whose load() takes skip="
             )
         return {name: piece for name, piece in zip(sizes, pieces, strict=True) if len(piece)}

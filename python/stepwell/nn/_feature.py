@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import math
+import numbers
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Literal, NamedTuple
+
+from torch import Tensor
 
 from stepwell._table_arguments import ModuleOptions, as_keys, whole
 
@@ -20,9 +24,15 @@ class Feature:
         mode: "sum", or "mean" to divide the sum by the number of ids.
         padding_idx: An id that is left out of the bags. A feature that shares a table has that of
             the table's own feature by default.
+        lr_scale: Multiplies the optimizer's learning rate for this table. 0 freezes the table: it
+            then admits no ids, keeps no optimizer state, and has no part in the gradient norm.
         **options: `Table`'s `init`, `seed`, `min_count`, `admit_probability` and `max_rows`, and
             its `dtype` as `row_dtype`.
     """
+
+    _dim: int | None
+    _options: ModuleOptions
+    _lr_scale = 1.0
 
     def __init__(
         self,
@@ -31,6 +41,7 @@ class Feature:
         table: str | None = None,
         mode: Literal["sum", "mean"] = "sum",
         padding_idx: int | None = None,
+        lr_scale: float = 1.0,
         **options: Unpack[ModuleOptions],
     ) -> None:
         if (dim is None) == (table is None):
@@ -39,10 +50,10 @@ class Feature:
             options.keys() - ModuleOptions.__annotations__.keys() - {"rule", "dtype"}
         ):
             raise TypeError(f"Feature got an unexpected keyword argument {unknown[0]!r}")
-        if table is not None and options:
+        if table is not None and (options or lr_scale != 1):
             raise TypeError(
-                f"a Feature that shares table {table!r} cannot set {next(iter(options))}; give it "
-                f"to feature {table!r}"
+                f"a Feature that shares table {table!r} cannot set {[*options, 'lr_scale'][0]}; "
+                f"give it to feature {table!r}"
             )
         if mode not in ("sum", "mean"):
             raise ValueError(f"mode must be 'sum' or 'mean', got {mode!r}")
@@ -50,12 +61,22 @@ class Feature:
             raise TypeError(f"dim must be an integer, got {dim}")
         if padding_idx is not None and not hasattr(padding_idx, "__index__"):
             raise TypeError(f"padding_idx must be an integer, got {padding_idx!r}")
+        if not (isinstance(lr_scale, numbers.Real) and 0 <= float(lr_scale) < math.inf):
+            raise ValueError(
+                f"lr_scale must be a finite number, and not negative, got {lr_scale!r}"
+            )
+        self._lr_scale = float(lr_scale)
         self._dim = None if dim is None else whole("dim", dim)
         self._table, self._mode, self._options = table, mode, options
         self._padding_idx = None if padding_idx is None else int(as_keys(padding_idx))
 
     def __repr__(self) -> str:
-        shown = {"table": self._table, "mode": self._mode, "padding_idx": self._padding_idx}
+        shown: dict[str, object] = {
+            "table": self._table,
+            "mode": self._mode,
+            "padding_idx": self._padding_idx,
+        }
+        shown["lr_scale"] = None if self._lr_scale == 1 else self._lr_scale
         settings = [f"{k}={v!r}" for k, v in {**shown, **self._options}.items() if v is not None]
         return (
             f"Feature({', '.join(settings if self._dim is None else [str(self._dim), *settings])})"
@@ -69,6 +90,25 @@ class Column(NamedTuple):
     dim: int
     mode: str
     padding_idx: int | None
+    lr_scale: float = 1.0
+
+
+def chosen(columns: dict[str, Column], only: Sequence[str] | None) -> dict[str, Column]:
+    """The columns of the features that `only` names, in its order. None means all."""
+    if only is None:
+        return columns
+    if not isinstance(only, list | tuple) or not only or len(set(only)) < len(only):
+        raise ValueError(f"only must be a list of features, with each once, got {only!r}")
+    if unknown := [name for name in only if name not in columns]:
+        raise ValueError(f"there is no feature {unknown[0]!r}; the features are {list(columns)}")
+    return {name: columns[name] for name in only}
+
+
+def split(output: Tensor, columns: dict[str, Column]) -> dict[str, Tensor]:
+    dims = [column.dim for column in columns.values()]
+    if output.shape[-1:] != (sum(dims),):
+        raise ValueError(f"expected {sum(dims)} columns, got shape {list(output.shape)}")
+    return dict(zip(columns, output.split(dims, dim=-1), strict=True))
 
 
 def as_features(given: Mapping[str, int | Feature]) -> dict[str, Feature]:
@@ -93,4 +133,4 @@ def column_of(name: str, features: dict[str, Feature]) -> Column:
             f"dim: one of {[other for other, f in features.items() if f._dim is not None]}"
         )
     padding = owner._padding_idx if feature._padding_idx is None else feature._padding_idx
-    return Column(table, owner._dim, feature._mode, padding)
+    return Column(table, owner._dim, feature._mode, padding, owner._lr_scale)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,8 +11,18 @@ from torch import Tensor
 
 from stepwell import _native
 from stepwell.nn._autograd import Batch
-from stepwell.nn._feature import Column
-from stepwell.nn._inputs import has_tangent, parts_of_feature, split_jagged, to_floats, to_integers
+from stepwell.nn._feature import Column, chosen
+from stepwell.nn._inputs import (
+    as_plain_ids,
+    check_columns,
+    has_tangent,
+    parts_of_feature,
+    split_jagged,
+    to_floats,
+    to_integers,
+)
+
+_MOST_SUBSETS = 1024
 
 
 def _needs_gradient(name: str, weights: object) -> bool:
@@ -26,24 +36,42 @@ def _needs_gradient(name: str, weights: object) -> bool:
 class FeatureInputs:
     """Knows a collection's features, in order. Pickled models refer to this class by its path."""
 
-    def __init__(self, columns: dict[str, Column], tables: list[str]) -> None:
-        self.columns, self._tables = columns, tables
-        self._names = list(columns)
-        self._numbers = {name: number for number, name in enumerate(columns)}
+    def __init__(
+        self, columns: dict[str, Column], tables: list[str], only: Sequence[str] | None = None
+    ) -> None:
+        self._all, self._tables, self._ignores_others = columns, tables, only is not None
+        self.columns = chosen(columns, only)
+        self._names = list(self.columns)
+        self._numbers = {name: number for number, name in enumerate(self._names)}
         table_numbers = {name: number for number, name in enumerate(tables)}
         self._layout = _native.Layout(
-            [(columns[name].dim, repr(name)) for name in tables],
+            [(columns[name].dim, repr(name), columns[name].lr_scale) for name in tables],
             [
                 (name, table_numbers[column.table], column.mode == "mean", column.padding_idx)
-                for name, column in columns.items()
+                for name, column in self.columns.items()
             ],
         )
         self.dim: int = self._layout.dim
+        self._subsets: dict[tuple[str, ...], FeatureInputs] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return FeatureInputs, (self.columns, self._tables)
 
-    def read(self, given: Any) -> Batch:
+    def _subset(self, only: Sequence[str]) -> FeatureInputs:
+        if not isinstance(only, list | tuple) or (subset := self._subsets.get(tuple(only))) is None:
+            if len(self._subsets) >= _MOST_SUBSETS:
+                self._subsets.clear()
+            subset = self._subsets[tuple(only)] = FeatureInputs(self.columns, self._tables, only)
+        return subset
+
+    def read_each(self, name: str, ids: Tensor) -> Batch:
+        """A row of one feature's table for each id."""
+        layout = self._subset((name,))._layout
+        return layout.group_each(ids, as_plain_ids), (*ids.shape, layout.dim), ids, None
+
+    def read(self, given: Any, only: Sequence[str] | None) -> Batch:
+        if only is not None:
+            return self._subset(only).read(given, None)
         if isinstance(given, Tensor):
             return self._read_tensor(given)
         if isinstance(given, Mapping):
@@ -59,19 +87,17 @@ class FeatureInputs:
         if len(names) == len(self._names) and all(map(self._numbers.__contains__, names)):
             return
         missing = [name for name in self._names if name not in names]
-        unknown = [name for name in names if name not in self._numbers]
+        unknown = [name for name in names if name not in self._numbers and not self._ignores_others]
         faults = [f"lacks the features {missing}"] if missing else []
         faults += [f"has the unknown features {unknown}"] if unknown else []
-        raise ValueError(f"the input {', and '.join(faults)}")
+        if faults:
+            raise ValueError(f"the input {', and '.join(faults)}")
 
     def _read_tensor(self, ids: Tensor) -> Batch:
         keys = to_integers("ids", ids)
-        if keys.ndim not in (2, 3) or keys.shape[1] != len(self._names):
-            count = len(self._names)
-            raise ValueError(
-                f"ids must have shape [batch, {count}] or [batch, {count}, bag], with the features "
-                f"{self._names}, got {list(keys.shape)}"
-            )
+        check_columns(keys.shape, self._all)
+        if self._ignores_others:
+            keys = keys.take([*map(list(self._all).index, self._names)], axis=1)
         return self._layout.group_columns(keys), (len(keys), self.dim), ids, None
 
     def _read_dict(self, given: Mapping[str, Any]) -> Batch:

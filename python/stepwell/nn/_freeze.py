@@ -56,10 +56,12 @@ def freeze(model: torch.nn.Module) -> torch.nn.Module:
 
 
 def _check(name: str, module: TableModule) -> None:
-    if all(getattr(module.forward, "__func__", None) is not kind.forward for kind in _KINDS):
+    ours = [EmbeddingBagCollection.rows, *(kind.forward for kind in _KINDS)]
+    methods = ["forward", "rows"] if isinstance(module, EmbeddingBagCollection) else ["forward"]
+    if any(getattr(getattr(module, method), "__func__", None) not in ours for method in methods):
         raise TypeError(
-            f"cannot freeze {name}: it has a forward of its own, which the copy would lack; put "
-            "that code into a module that holds the table module"
+            f"cannot freeze {name}: it has a {' or '.join(methods)} of its own, which the copy "
+            "would lack; put that code into a module that holds the table module"
         )
     for table in module._named_tables().values():
         if not isinstance(table, Table | Snapshot):

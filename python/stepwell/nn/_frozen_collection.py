@@ -3,16 +3,36 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from stepwell.nn._feature import Column
+from stepwell.nn._feature import Column, chosen, split
 from stepwell.nn._frozen import Frozen, covers, integers, only_if
 from stepwell.nn._frozen_rows import FrozenRows
-from stepwell.nn._inputs import parts_of_feature, split_jagged
+from stepwell.nn._inputs import check_columns, parts_of_feature, split_jagged
+
+
+class _Tables(torch.nn.ModuleList):
+    """A frozen collection's `rows`. It holds the tables, and calling it reads one."""
+
+    like_output: Tensor
+
+    def __init__(
+        self, like_output: Tensor, rows: Mapping[str, FrozenRows], columns: dict[str, Column]
+    ) -> None:
+        super().__init__(rows.values())  # A table's name need not suit a module.
+        self._names, self._columns = list(rows), columns
+        self.register_buffer("like_output", like_output.clone(), persistent=False)
+
+    def forward(self, name: str, ids: Tensor, *, count: bool = True) -> Tensor:
+        column = chosen(self._columns, [name])[name]
+        rows: Tensor = self[self._names.index(column.table)](
+            integers("ids", ids), column.padding_idx
+        )
+        return rows.to(self.like_output.dtype)
 
 
 class FrozenCollection(Frozen):
@@ -22,48 +42,42 @@ class FrozenCollection(Frozen):
         self, handle: Tensor, rows: Mapping[str, FrozenRows], columns: Mapping[str, Column]
     ) -> None:
         super().__init__(handle)
-        self.rows = torch.nn.ModuleList(rows.values())  # A table's name need not suit a module.
         self._table_numbers = {name: number for number, name in enumerate(rows)}
         self._columns = dict(columns)
+        self.rows = _Tables(self.like_output, rows, self._columns)
         self.dim = sum(column.dim for column in columns.values())
 
-    def forward(self, input: Any) -> Tensor:
-        inputs = self._by_feature(input)
-        pooled = [self._pool(name, inputs[name]) for name in self._columns]
-        first = next(iter(self._columns))
-        for name, rows in zip(self._columns, pooled, strict=True):
+    def forward(self, input: Any, *, only: Sequence[str] | None = None) -> Tensor:
+        names, inputs = list(chosen(self._columns, only)), self._by_feature(input)
+        ignores_others = only is not None or hasattr(input, "weights_or_none")
+        if any(name not in inputs for name in names) or (
+            len(inputs) > len(names) and not ignores_others
+        ):
+            raise ValueError(f"the input must have the features {names}, got {list(inputs)}")
+        pooled = [self._pool(name, inputs[name]) for name in names]
+        for name, rows in zip(names, pooled, strict=True):
             if not torch.compiler.is_compiling() and len(rows) != len(pooled[0]):
                 raise ValueError(
-                    f"feature {name!r} has {len(rows)} samples, and {first!r} {len(pooled[0])}"
+                    f"feature {name!r} has {len(rows)} samples, and {names[0]!r} {len(pooled[0])}"
                 )
         return torch.cat(pooled, 1).to(self.like_output.dtype)
 
-    def split(self, output: Tensor) -> dict[str, Tensor]:
+    def split(self, output: Tensor, *, only: Sequence[str] | None = None) -> dict[str, Tensor]:
         """Returns each feature's columns of `output`, as views."""
-        views = torch.split(output, [column.dim for column in self._columns.values()], dim=-1)
-        return dict(zip(self._columns, views, strict=True))
+        return split(output, chosen(self._columns, only))
 
     def _by_feature(self, input: Any) -> Mapping[str, Any]:
-        names = list(self._columns)
         if isinstance(input, Tensor):
-            if input.ndim not in (2, 3) or input.shape[1] != len(names):
-                raise ValueError(
-                    f"ids must have shape [batch, {len(names)}] or [batch, {len(names)}, bag], "
-                    f"with the features {names}, got {list(input.shape)}"
-                )
-            return dict(zip(names, input.unbind(1), strict=True))
+            check_columns(input.shape, self._columns)
+            return dict(zip(self._columns, input.unbind(1), strict=True))
         if isinstance(input, Mapping):
-            inputs = input
-        elif hasattr(input, "weights_or_none"):
-            inputs = {name: bags for name, bags in split_jagged(input).items() if name in names}
-        else:
-            raise TypeError(
-                "the input must be a dict of features, a tensor of ids or a KeyedJaggedTensor, got "
-                f"{type(input).__name__}"
-            )
-        if set(inputs) != set(names):
-            raise ValueError(f"the input must have the features {names}, got {list(inputs)}")
-        return inputs
+            return input
+        if hasattr(input, "weights_or_none"):
+            return split_jagged(input)
+        raise TypeError(
+            "the input must be a dict of features, a tensor of ids or a KeyedJaggedTensor, got "
+            f"{type(input).__name__}"
+        )
 
     def _pool(self, name: str, given: Any) -> Tensor:
         ids, lengths, weights = _checked_bags(f"feature {name!r}", given)

@@ -1,5 +1,6 @@
 """Checks a forward pass's tensors, and converts them to the NumPy arrays that a table reads."""
 
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -47,6 +48,15 @@ def parts_of_feature(name: str, given: Any) -> tuple[Any, Any, Any]:
             f"got {type(given).__name__}"
         )
     return parts[0], parts[1], parts[2] if len(parts) == 3 else None
+
+
+def check_columns(shape: Sequence[int], names: Collection[str]) -> None:
+    """For a collection's input that is one tensor. It has all features, also with `only`."""
+    if len(shape) not in (2, 3) or shape[1] != len(names):
+        raise ValueError(
+            f"ids must have shape [batch, {len(names)}] or [batch, {len(names)}, bag], with all "
+            f"the features {list(names)}, got {list(shape)}; to pass fewer, use a dict and only="
+        )
 
 
 def to_integers(name: str, tensor: Any) -> Keys:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import os
 import threading
-import warnings
 import weakref
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -32,10 +32,13 @@ class Link:
     itself.
     """
 
-    def __init__(self, tables: dict[str, Rows] | Rows, local: bool) -> None:
+    def __init__(
+        self, tables: dict[str, Rows] | Rows, local: bool, lr_scales: Sequence[float] = ()
+    ) -> None:
+        self._lr_scales = lr_scales
         self.pending: list[Record] | None = None
         self._stand_in: RowGradient | None = None  # Made only if someone asks for it.
-        self._lookup: _native.Ticket | None = None  # A recorded pass that was not allowed new ids.
+        self._lacks_rows = False  # Whether a recorded pass in eval() had ids without a row.
         self.take_tables(tables if isinstance(tables, dict) else {"": tables})
         self.local = local
         self.steps_begun = 0
@@ -46,14 +49,15 @@ class Link:
 
     def take_tables(self, tables: dict[str, Rows]) -> None:
         """They may be the same objects with other rows. The gradient stays, as it goes by id."""
-        self.teams = Teams(list(tables.values()))
+        self.teams = Teams(list(tables.values()), self._lr_scales)
         self.tables = tables
         self._has_stepped = False
         if self._stand_in is not None:
             self._stand_in.teams = self.teams
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Link, (self.tables, self.local)  # The gradient is left out, as a parameter's is.
+        """The gradient is left out, as a parameter's is."""
+        return Link, (self.tables, self.local, self._lr_scales)
 
     def __setstate__(self, state: object) -> None:
         """Earlier releases pickled more."""
@@ -85,9 +89,9 @@ class Link:
                 "them, or pass local=True"
             )
 
-    def record(self, handle: Tensor, ticket: _native.Ticket, added_ids: bool, grad: Tensor) -> None:
+    def record(self, handle: Tensor, ticket: _native.Ticket, training: bool, grad: Tensor) -> None:
         """Keeps the gradient of one forward pass's output: contiguous float32 on the CPU."""
-        if not added_ids:  # Otherwise the forward pass has checked.
+        if not training:  # Otherwise the forward pass has checked.
             self.check_ranks()
         if self.process != os.getpid():
             self._check_process(handle)
@@ -98,22 +102,20 @@ class Link:
             if self.pending is None:
                 self.pending = []
             if not self.pending:
-                self._lookup = None
+                self._lacks_rows = False
             elif len(self.pending) >= _MOST_RECORDS:
                 self.pending[:] = [summed(self.pending, list(self.tables.values()))]
             self.pending.append(record)
-            if not added_ids:
-                self._lookup = ticket
+            self._lacks_rows |= not training and ticket.has_keys_without_rows()
 
     def records(self) -> Records:
-        """The gradients for a step that is about to begin."""
+        """The gradients for a step that is about to begin. An error continues "the table ..."."""
         if not self.pending:
             return []
-        if self._lookup and self._lookup.has_keys_without_rows():
-            warnings.warn(
-                "a table in eval() got gradients for ids that have no row. They are dropped, since "
-                "only training mode adds ids; call train(), or freeze the table",
-                stacklevel=1,
+        if self._lacks_rows:
+            raise ValueError(
+                "has gradients from eval() for ids that have no row, and only training mode adds "
+                "ids; call train() on the table's module, or freeze it with requires_grad_(False)"
             )
         if not self._has_stepped:
             for table in self.tables.values():

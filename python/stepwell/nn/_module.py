@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -60,10 +60,12 @@ class TableModule(torch.nn.Module):
     Its only parameter, `handle`, is a placeholder by which an optimizer finds the tables.
     """
 
-    def __init__(self, tables: dict[str, Rows], local: bool) -> None:
+    def __init__(
+        self, tables: dict[str, Rows], local: bool, lr_scales: Sequence[float] = ()
+    ) -> None:
         super().__init__()
         self.handle = torch.nn.Parameter(torch.full((1,), -0.0))  # As saved files have it.
-        self._link = Link(tables, local)
+        self._link = Link(tables, local, lr_scales)
         adopt(self.handle, self._link)
 
     def _has_own_seed(self, name: str) -> bool:
@@ -197,7 +199,9 @@ class TableModule(torch.nn.Module):
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         if not keep_vars:
-            destination[f"{prefix}handle"] = plain(self.handle).as_subclass(Saved)
+            seal = _state_dicts.seal_of(destination.get(f"{prefix}_extra_state"))
+            saved = torch.full_like(plain(self.handle), seal) if seal else plain(self.handle)
+            destination[f"{prefix}handle"] = saved.as_subclass(Saved)
 
     def _check_keys(self, keys: Mapping[str, Any], prefix: str) -> None:
         """A state that is meant to bring rows must not leave them, even with `strict=False`."""
@@ -216,8 +220,10 @@ class TableModule(torch.nn.Module):
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
         self._check_keys(state_dict, prefix)
-        if isinstance(given := state_dict.get(f"{prefix}handle"), Detached | Saved):
-            state_dict[f"{prefix}handle"] = plain(given)  # This dict is load_state_dict's own.
+        if isinstance(given := state_dict.get(f"{prefix}handle"), Tensor):
+            _state_dicts.check_seal(plain(given), state_dict.get(f"{prefix}_extra_state"), prefix)
+            # This dict is load_state_dict's own.
+            state_dict[f"{prefix}handle"] = torch.full_like(plain(given), -0.0)
         with as_plain_parameter(self, self._link):
             super()._load_from_state_dict(state_dict, prefix, *rest)
 
@@ -241,20 +247,18 @@ class TableModule(torch.nn.Module):
             )
         return handle
 
-    def _check_adding_ids(self) -> None:
-        self._link.check_ranks()
-        if not _torch_private.in_backward():
-            return
-        # Activation checkpointing is repeating a forward pass.
-        for table in self._link.tables.values():
-            options = table._native.options()
-            if options.min_count > 1 or options.admit_probability < 1 or options.max_rows:
-                raise RuntimeError(
-                    "activation checkpointing would count these ids twice and may see other rows; "
-                    "keep a table with min_count, admit_probability or max_rows outside of it"
-                )
+    def _check_repeating(self, count: bool) -> None:
+        """For a forward pass that activation checkpointing repeats during backward."""
+        options = (table._native.options() for table in self._link.tables.values())
+        if not count or any(
+            o.min_count > 1 or o.admit_probability < 1 or o.max_rows for o in options
+        ):
+            raise RuntimeError(
+                "activation checkpointing would read these ids twice and may see other rows; keep "
+                "count=False, or a table with min_count, admit_probability or max_rows, outside it"
+            )
 
-    def _read_rows(self, read: Callable[..., Batch], *inputs: Any) -> Tensor:
+    def _read_rows(self, read: Callable[..., Batch], *inputs: Any, count: bool = True) -> Tensor:
         """Returns the pooled rows of `read(*inputs)`. With few ids, each line here shows."""
         link = self._link
         handle: Any = self._parameters.get("handle")
@@ -265,18 +269,20 @@ class TableModule(torch.nn.Module):
                 handle = self._other_handle()
             with _torch_private.without_torch_function():
                 trains, dtype = handle.requires_grad, handle.dtype
-            adds_ids = trains and self.training
-            if adds_ids:
-                self._check_adding_ids()
+            training = trains and self.training
+            if training:
+                link.check_ranks()
+                if _torch_private.in_backward():
+                    self._check_repeating(count)
             rows = _FLOATS.new_empty(*shape)
         except Exception:
             with link.teams.checking_arguments():
                 raise
-        link.teams.embed(ticket, adds_ids, rows)
+        link.teams.embed(ticket, training and count, rows)
         if dtype is not torch.float32 or not place.is_cpu:
             rows = rows.to(place.device, dtype)
         anchor = handle if trains and not link.teams.are_read_only else None
         if weights or (anchor is not None and torch.is_grad_enabled()):
-            call = link, ticket, adds_ids, weights
+            call = link, ticket, training, weights
             rows = ReadRows.apply(anchor, [rows], call, *(weights[0] if weights else ()))
         return rows

@@ -20,7 +20,7 @@ _Init = TypeVar("_Init", bound=Callable[..., None])
 
 @functools.lru_cache(maxsize=1024)
 def _layout(dim: int, mean: bool, padding: int | None) -> _native.Layout:
-    return _native.Layout([(dim, "")], [("", 0, mean, padding)])
+    return _native.Layout([(dim, "", 1)], [("", 0, mean, padding)])
 
 
 def without_vocabulary(init: _Init) -> _Init:

@@ -7,6 +7,7 @@ No way of saving a model may succeed without its rows. So where that tensor woul
 from __future__ import annotations
 
 import weakref
+import zlib
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
@@ -72,3 +73,26 @@ def module_of(entry: object) -> Any:
     if isinstance(entry, RowsElsewhere):
         return entry.module
     return _modules[entry]() if isinstance(entry, Tensor) and entry in _modules else None
+
+
+def seal_of(entry: object) -> float:
+    """The value of the handle that is saved beside these rows, or 0 if there are none.
+
+    It is one of 3,072 numbers that every float type holds exactly. A loop that averages the float
+    entries of several state dicts skips the rows, but breaks the seal.
+    """
+    if not isinstance(entry, Tensor) or entry.dtype != torch.uint8 or entry.numel() == 0:
+        return 0
+    sample = entry.flatten()[:: entry.numel() >> 16 | 1]
+    exponent, mantissa = divmod(zlib.crc32(sample.cpu().contiguous().numpy().data) % 3072, 128)
+    return (128 + mantissa) * 2.0 ** (exponent - 19)
+
+
+def check_seal(handle: Tensor, entry: object, prefix: str) -> None:
+    """A handle of 0 has no seal, as in the files of earlier releases."""
+    if not handle.is_meta and (seal := seal_of(entry)) and handle.tolist() not in ([0], [seal]):
+        raise RuntimeError(
+            f"load_state_dict: {prefix}handle was not saved with the rows in {prefix}_extra_state. "
+            "If you have averaged state dicts, the rows were left out; average what table.items() "
+            "gives, or take both entries from one state dict to keep its rows"
+        )

@@ -138,12 +138,12 @@ def _read(layer: Embedding, ids: Any) -> Any:
             "local=True if that is what you want"
         )
     keys, dim = as_keys(ids), link.table.dim
-    layout = _native.Layout([(dim, "")], [("", 0, False, layer.padding_idx)])
+    layout = _native.Layout([(dim, "", 1)], [("", 0, False, layer.padding_idx)])
     ticket = layout.group_bags(keys, keys.size, None, None)
     rows = np.empty((*keys.shape, dim), np.float32)
     link.table._embed(ticket, layer.training and not handle.stop_gradient, rows)
     # A hook on a leaf runs only in backward(), and Paddle's PyLayer crashes in a second one.
     leaf = paddle.to_tensor(rows, place=handle.place)
     if trains:
-        link.track(ticket, leaf)
+        link.track(ticket, leaf, layer.training)
     return leaf.clone() if handle.dtype == leaf.dtype else leaf.astype(handle.dtype)

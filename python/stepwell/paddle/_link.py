@@ -35,7 +35,7 @@ class Link:
     def __init__(self, table: Table, handle: Any) -> None:
         self.table, self._handle = table, handle
         self._records: list[tuple[_native.Ticket, Floats]] = []
-        self._is_hooked = self._was_in_a_loss = False
+        self._is_hooked = self._lacks_rows = self._was_in_a_loss = False
         setattr(handle, LINK, self)
         handle.no_sync = True  # DataParallel leaves it alone.
         self.mark()
@@ -56,19 +56,22 @@ class Link:
                 "them with set_state_dict"
             )
 
-    def track(self, ticket: _native.Ticket, rows: Any) -> None:
+    def track(self, ticket: _native.Ticket, rows: Any, training: bool) -> None:
         """Has `backward()` bring the gradient of these rows here."""
         if not self._is_hooked:
             self._handle.register_hook(lambda _: setattr(self, "_was_in_a_loss", True))
             self._is_hooked = True
         rows.stop_gradient = False
-        rows.register_hook(lambda grad: self._record(ticket, np.ascontiguousarray(grad.numpy())))
+        rows.register_hook(
+            lambda grad: self._record(ticket, np.ascontiguousarray(grad.numpy()), training)
+        )
 
-    def _record(self, ticket: _native.Ticket, grad: Floats) -> None:
+    def _record(self, ticket: _native.Ticket, grad: Floats, training: bool) -> None:
         handle = self._handle
         stand_in = _value_of(handle._grad_ivar())
         if stand_in == 0:
-            self._records, stand_in = [], _STAND_IN
+            self._records, stand_in, self._lacks_rows = [], _STAND_IN, False
+        self._lacks_rows |= not training and ticket.has_keys_without_rows()
         self._records.append((ticket, grad))
         if not np.isfinite(grad).all():
             stand_in = math.inf  # So that GradScaler sees the overflow.
@@ -87,6 +90,11 @@ class Link:
         factor = _value_of(handle_grad) / _STAND_IN
         if factor == 0 or not self._records:
             return None
+        if self._lacks_rows:
+            raise ValueError(
+                "step: an Embedding has gradients from eval() for ids that have no row, and only "
+                "training mode adds ids; call its train(), or set its handle's stop_gradient"
+            )
         if not math.isfinite(factor):
             raise ValueError(
                 "step: the gradient of an Embedding is not finite; nothing has changed"

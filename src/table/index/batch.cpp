@@ -26,6 +26,7 @@ void Batch::check_size(std::size_t count) {
 
 Batch::Batch(std::size_t count) : size(static_cast<std::uint32_t>(count)) {
   check_size(count);
+  if (count == 0) return;
   keys = scratch<std::uint64_t>(count);
   slots = scratch<Slot>(count);
 }

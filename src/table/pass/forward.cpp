@@ -60,13 +60,20 @@ void pool_rows(const cpu::PlaneView& weights, const TablePass& pass, float* out)
   }
 }
 
-std::vector<Evictor> plan_pulls(const Stores& stores, const Pass& pass) {
-  std::vector<Evictor> evictors;
-  evictors.reserve(stores.size());
+void look_up(const Store& store, TablePass& pass) {
+  const std::int64_t work = pass.is_large ? work_of(pass.size, 0) : 0;
+  for_each_range(pass.size, work, [&](std::size_t begin, std::size_t end) {
+    store.look_up(pass, {static_cast<std::uint32_t>(begin), static_cast<std::uint32_t>(end)});
+  });
+}
+
+Pulls plan_pulls(const Stores& stores, const Pass& pass) {
+  Pulls evictors(stores.size());
   for (std::size_t t = 0; t < stores.size(); ++t) {
+    if (pass.tables[t]->is_frozen() || pass.tables[t]->size == 0) continue;
     pass.tables[t]->split_if_large();
     try {
-      evictors.push_back(stores[t].plan_pull(*pass.tables[t]));
+      evictors[t].emplace(stores[t].plan_pull(*pass.tables[t]));
     } catch (const InvalidArgument& error) {
       if (pass.tables[t]->name.empty()) throw;
       throw InvalidArgument(base::join(error.what(), ", in table ", pass.tables[t]->name));
@@ -84,30 +91,17 @@ void embed(Tables tables, const Ticket& ticket, bool counts, std::span<float> ou
   const Pass& pass = *ticket;
   pass.check_size(counts ? "Table.pull" : "Table.lookup", "rows", out.size());
   Stores stores(tables, pass);
-  const auto read = [&](std::size_t t) {
-    pool_rows(stores[t].rows.weights(), *pass.tables[t], out.data());
+  Pulls pulls;
+  const auto read = [&] {
+    if (counts) pulls = plan_pulls(stores, pass);
+    for_each_table(pass, [&](std::size_t t) {
+      TablePass& table = *pass.tables[t];
+      std::optional<Evictor>* const pull = counts ? &pulls[t] : nullptr;
+      pull && *pull ? stores[t].pull(table, **pull) : look_up(stores[t], table);
+      pool_rows(stores[t].rows.weights(), table, out.data());
+    });
   };
-  if (counts) {
-    stores.writing([&] {
-      std::vector<Evictor> evictors = plan_pulls(stores, pass);
-      for_each_table(pass, [&](std::size_t t) {
-        stores[t].pull(*pass.tables[t], evictors[t]);
-        read(t);
-      });
-    });
-  } else {
-    stores.reading([&] {
-      for_each_table(pass, [&](std::size_t t) {
-        TablePass& table = *pass.tables[t];
-        const std::int64_t work = table.is_large ? work_of(table.size, 0) : 0;
-        for_each_range(table.size, work, [&](std::size_t begin, std::size_t end) {
-          stores[t].look_up(table,
-                            {static_cast<std::uint32_t>(begin), static_cast<std::uint32_t>(end)});
-        });
-        read(t);
-      });
-    });
-  }
+  counts ? stores.writing(read) : stores.reading(read);
 }
 
 void weight_gradients(const TicketGradient& gradient, std::span<const std::size_t> features,

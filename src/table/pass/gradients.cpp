@@ -55,14 +55,22 @@ bool has_float32_factors(const Rule& rule) {
   return fits;
 }
 
-void check_can_update(const char* operation, const Store& store,
-                      std::optional<std::size_t> number) {
+Rule scaled(Rule rule, double lr_scale) {
+  if (double* const lr = rule::lr_of(rule)) *lr *= lr_scale;
+  return rule;
+}
+
+void check_can_update(const char* operation, const Store& store, std::optional<std::size_t> number,
+                      double lr_scale) {
+  if (lr_scale == 0) return;
   const base::Call call{operation, nullptr};
   if (!store.options.rule) {
     const std::string name = number ? base::join("table ", *number) : "the table";
     call.refuse({name.c_str()}, "has no rule yet");
   }
-  if (!has_float32_factors(*store.options.rule)) {
+  Rule rule = scaled(*store.options.rule, lr_scale);
+  if (lr_scale != 1 && !rule::lr_of(rule)) call.refuse({"lr_scale"}, "needs a rule with an lr");
+  if (!has_float32_factors(rule)) {
     call.refuse({"the rule's settings"}, "give factors that float32 cannot hold");
   }
 }
@@ -157,17 +165,22 @@ std::string Gradients::first_nonfinite() const {
 }
 
 void Gradients::apply(const Stores& stores, Duplicates duplicates, double grad_factor) {
-  for_each_table([&](std::size_t t) { apply(tables_[t], stores[t], duplicates, grad_factor); });
+  for_each_table([&](std::size_t t) {
+    const TablePass& pass = *sources_[0].ticket->tables[t];
+    if (pass.is_frozen()) return;
+    const Rule& rule = *stores[t].options.rule;  // NOLINT(bugprone-unchecked-optional-access)
+    apply(tables_[t], stores[t], scaled(rule, pass.lr_scale), duplicates, grad_factor);
+  });
 }
 
-void Gradients::apply(const KeySums& table, Store& store, Duplicates duplicates,
+void Gradients::apply(const KeySums& table, Store& store, const Rule& rule, Duplicates duplicates,
                       double grad_factor) {
   const Batch& batch = table.batch();
   const cpu::RowPlanes planes = store.rows.planes();
-  const Rule& rule = *store.options.rule;  // NOLINT(bugprone-unchecked-optional-access)
   const auto loop = cpu::row_kernels().update[rule.index()];
   const void* settings = std::visit([](const auto& own) -> const void* { return &own; }, rule);
   if (store.options.dtype == DType::bfloat16) ++store.updates;
+  if (table.size() == 0) return void(store.dropped_gradients += table.dropped());
   const std::uint64_t seed = format::mix(format::mix(store.options.seed + 3) + store.updates);
   const auto update = [&](const Slot* slots, const std::uint64_t* keys, const float* grads,
                           const std::uint32_t* divisors, std::int64_t rows) {

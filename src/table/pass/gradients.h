@@ -14,10 +14,13 @@ namespace stepwell::table {
 /// Whether the rule's coefficients fit in the float32 arithmetic of rows. An lr of 1e39 does not.
 bool has_float32_factors(const Rule& rule);
 
+/// The rule with its learning rate multiplied by `lr_scale`.
+Rule scaled(Rule rule, double lr_scale);
+
 /// Throws unless the store has a rule that Gradients::apply() can use. `number` is its place in a
 /// collection, for the error.
 void check_can_update(const char* operation, const Store& store,
-                      std::optional<std::size_t> number = {});
+                      std::optional<std::size_t> number = {}, double lr_scale = 1);
 
 /// The gradients of one or more forward passes over the same tables. The arrays are borrowed, and
 /// never copied: each method finds the duplicates, and sums their gradients, as it goes. Keys that
@@ -39,8 +42,8 @@ class Gradients {
   /// it has no name.
   std::string first_nonfinite() const;
 
-  /// Updates each key's row by its store's rule, with its gradient times `grad_factor`. The caller
-  /// holds the write locks, and has checked the rules. It cannot fail.
+  /// Updates each key's row by its store's rule and its lr_scale, with its gradient times
+  /// `grad_factor`. The caller holds the write locks, and has checked the rules. It cannot fail.
   void apply(const Stores& stores, Duplicates duplicates, double grad_factor);
 
   /// One table's keys and their sums times `factor`, sorted by shard for sending.
@@ -58,7 +61,8 @@ class Gradients {
   template <class Run>
   void for_each_task(const KeySums& table, Run run);
 
-  void apply(const KeySums& table, Store& store, Duplicates duplicates, double grad_factor);
+  void apply(const KeySums& table, Store& store, const Rule& rule, Duplicates duplicates,
+             double grad_factor);
 
   int threads_;
   std::vector<detail::TicketGradient> sources_;

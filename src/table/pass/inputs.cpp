@@ -179,9 +179,40 @@ Layout::Layout(std::vector<TableShape> table_shapes, std::vector<Feature> all_fe
     columns.push_back(dim);
     dim += tables[t].dim;
   }
-  for (std::size_t t = 0; t < tables.size(); ++t) {
-    if (readers[t].empty()) call.refuse({"tables", t}, "has no feature; set a Feature's `table`");
+}
+
+Layout Layout::of_collection(std::span<const std::int64_t> dims, std::vector<Feature> features) {
+  const base::Call call{"TableCollection", nullptr};
+  std::vector<TableShape> shapes;
+  for (const std::int64_t dim : dims) shapes.push_back({dim, std::to_string(shapes.size())});
+  Layout layout(std::move(shapes), std::move(features));
+  for (std::size_t t = 0; t < dims.size(); ++t) {
+    const std::vector<std::size_t>& own = layout.readers[t];
+    if (own.empty()) call.refuse({"tables", t}, "has no feature; set a Feature's `table`");
+    const double first = layout.tables[t].lr_scale = layout.features[own[0]].lr_scale;
+    for (const std::size_t f : own) {
+      const double scale = layout.features[f].lr_scale;
+      if (!(scale >= 0 && std::isfinite(scale))) {
+        call.refuse({"features", f}, "needs a finite lr_scale that is not negative, got ", scale);
+      }
+      if (scale != 1 && scale != first) {
+        call.refuse({"features", f}, "shares a table, so give its lr_scale to feature ", own[0]);
+      }
+    }
   }
+  return layout;
+}
+
+Layout Layout::select(const char* operation, TableCollection::Only only) const {
+  std::vector<Feature> chosen;
+  for (const std::size_t f : only) {
+    column(operation, f);
+    if (std::ranges::count(only, f) > 1) {
+      base::Call{operation, nullptr}.refuse({"only"}, "has feature ", f, " twice");
+    }
+    chosen.push_back(features[f]);
+  }
+  return {tables, std::move(chosen)};
 }
 
 std::int64_t Layout::column(const char* operation, std::size_t feature) const {
@@ -193,11 +224,12 @@ std::int64_t Layout::column(const char* operation, std::size_t feature) const {
 }
 
 Ticket group_ids(const char* operation, const Layout& layout, std::size_t samples,
-                 std::span<const TableCollection::Bags> inputs) {
+                 std::span<const TableCollection::Bags> inputs, TableCollection::Only only) {
   std::vector<Ids> ids;
   ids.reserve(inputs.size());
   for (const TableCollection::Bags& bags : inputs) ids.push_back({bags, samples});
-  return group_ids(operation, layout, ids);
+  return only.empty() ? group_ids(operation, layout, ids)
+                      : group_ids(operation, layout.select(operation, only), ids);
 }
 
 Ticket group_ids(const char* operation, const Layout& layout, std::span<const Ids> inputs) {

@@ -31,8 +31,10 @@ KeySums::Workspace::Workspace(std::span<const KeySums> tables) : groups(largest_
 }
 
 KeySums::KeySums(std::span<const detail::TicketGradient> sources, std::size_t table)
-    : sources_(sources), table_(table), dim_(pass_of(sources[0]).dim) {
+    : table_(table), dim_(pass_of(sources[0]).dim) {
   for (const auto& source : sources) {
+    if (pass_of(source).is_frozen()) continue;
+    if (pass_of(source).size > 0) used_.push_back(&source);
     size_ += pass_of(source).size;
     dropped_ += pass_of(source).dropped;
   }
@@ -43,8 +45,8 @@ void KeySums::merge(bool split, int threads) {
   Batch& all = *(merged_ = std::make_unique<Batch>(size_));
   const auto for_each_position = [&](auto visit) {
     std::uint32_t next = 0;
-    for (const auto& source : sources_) {
-      const TablePass& pass = pass_of(source);
+    for (const auto* source : used_) {
+      const TablePass& pass = pass_of(*source);
       for (std::uint32_t i = 0; i < pass.size; ++i) visit(next++, pass, pass.place_of(i));
     }
   };
@@ -55,9 +57,9 @@ void KeySums::merge(bool split, int threads) {
   for_each_position([&](std::uint32_t position, const Batch& pass, std::uint32_t place) {
     all.slots[all.place_of(position)] = pass.slots[place];
   });
-  all.generation = pass_of(sources_[0]).generation;
-  for (const auto& source : sources_) {
-    if (pass_of(source).generation != all.generation) all.generation = 0;
+  all.generation = pass_of(*used_[0]).generation;
+  for (const auto* source : used_) {
+    if (pass_of(*source).generation != all.generation) all.generation = 0;
   }
 }
 
@@ -71,15 +73,15 @@ void KeySums::sum(const Workspace& workspace, bool by_group, std::uint32_t first
   const Task places =
       by_group ? Task{task.begin + first - 1, task.end} : Task{first, first + count};
   std::uint32_t first_of_source = 0;
-  for (const auto& source : sources_) {
-    for (const Segment& segment : pass_of(source).segments) {
+  for (const auto* source : used_) {
+    for (const Segment& segment : pass_of(*source).segments) {
       const std::uint32_t position = first_of_source + segment.first_position;
       const std::uint32_t begin = std::max(places.begin, all.first_place(task, position));
       const std::uint32_t end =
           std::min(places.end, all.first_place(task, position + segment.size));
       if (begin >= end) continue;
       loops.add_to_sums(
-          {.grads = source.grad.data() + segment.offset,
+          {.grads = source->grad.data() + segment.offset,
            .stride = segment.stride,
            .dim = dim_,
            .groups = by_group ? workspace.groups.groups() + (begin - task.begin) : nullptr,
@@ -93,7 +95,7 @@ void KeySums::sum(const Workspace& workspace, bool by_group, std::uint32_t first
            .group_count = count,
            .sums = workspace.sums});
     }
-    first_of_source += pass_of(source).size;
+    first_of_source += pass_of(*source).size;
   }
 }
 

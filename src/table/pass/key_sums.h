@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <memory>
 #include <span>
+#include <vector>
 
 #include "table/index/key_groups.h"
 #include "table/pass/pass.h"
@@ -31,19 +32,20 @@ class KeySums {
   };
 
   KeySums() = default;
-  /// For table number `table` of each source.
+  /// For table number `table` of each source. A frozen table has no gradients.
   KeySums(std::span<const detail::TicketGradient> sources, std::size_t table);
 
   /// Unless the only source's own batch will do, merge() must make one with the keys of all
   /// sources. `threads` is the most to use, or 0 for the default.
   bool needs_merging(bool split) const {
-    return sources_.size() > 1 || (split && !pass_of(sources_[0]).is_split());
+    return used_.size() > 1 || (split && !batch().is_split());
   }
   void merge(bool split, int threads);
 
   /// A key whose slot is below kFirstRow had no row in its forward pass.
   const Batch& batch() const {
-    return merged_ ? *merged_ : static_cast<const Batch&>(pass_of(sources_[0]));
+    static const Batch none(0);
+    return merged_ ? *merged_ : used_.empty() ? none : pass_of(*used_[0]);
   }
   std::size_t size() const { return size_; }
   std::int64_t dim() const { return dim_; }
@@ -88,7 +90,7 @@ class KeySums {
   void sum(const Workspace& workspace, bool by_group, std::uint32_t first,
            std::uint32_t count) const;
 
-  std::span<const detail::TicketGradient> sources_;
+  std::vector<const detail::TicketGradient*> used_;  // The sources that have keys for the table.
   std::size_t table_ = 0;
   std::size_t size_ = 0;
   std::int64_t dim_ = 1;

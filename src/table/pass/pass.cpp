@@ -33,36 +33,33 @@ detail::Ticket make_pass(std::span<const detail::Layout::TableShape> shapes,
 namespace stepwell::detail {
 
 /// Every key is taken to have a row. The pass has no generation, so an update looks each one up.
-Ticket ticket_for(std::span<const Table::Keys> keys, std::span<const std::int64_t> dims) {
+Ticket ticket_for(std::span<const Table::Keys> keys, std::span<const Layout::TableShape> shapes) {
   using namespace table;
-  std::vector<Layout::TableShape> shapes;
+  if (keys.size() != shapes.size()) throw InvalidArgument("needs keys for each table");
   std::vector<std::size_t> sizes, offsets{0};
   for (std::size_t t = 0; t < keys.size(); ++t) {
-    shapes.push_back({dims[t], ""});
     sizes.push_back(keys[t].size());
-    offsets.push_back(offsets.back() + sizes[t] * static_cast<std::size_t>(dims[t]));
+    offsets.push_back(offsets.back() + sizes[t] * static_cast<std::size_t>(shapes[t].dim));
   }
   return make_pass(shapes, sizes, offsets.back(), [&](std::size_t t, TablePass& table) {
-    table.segments.push_back(segment_of_rows(0, sizes[t], offsets[t], dims[t]));
+    table.segments.push_back(segment_of_rows(0, sizes[t], offsets[t], table.dim));
     std::ranges::copy(keys[t], table.keys.get());
     std::fill_n(table.slots.get(), table.size, kFirstRow);
   });
 }
 
-Ticket ticket_for(Table::Keys keys, std::int64_t dim) { return ticket_for({&keys, 1}, {&dim, 1}); }
+Ticket ticket_for(Table::Keys keys, std::int64_t dim) {
+  const Layout::TableShape shape{dim, ""};
+  return ticket_for({&keys, 1}, {&shape, 1});
+}
 
 Ticket ticket_like(const Ticket& like, std::span<const Table::Keys> keys,
                    std::span<const std::int64_t> dropped) {
-  if (keys.size() != like->tables.size() || dropped.size() != keys.size()) {
-    throw InvalidArgument("needs keys and a count for each table");
-  }
-  std::vector<std::int64_t> dims(keys.size());
-  std::ranges::transform(like->tables, dims.begin(), [](const auto& own) { return own->dim; });
-  Ticket ticket = ticket_for(keys, dims);
-  for (std::size_t t = 0; t < keys.size(); ++t) {
-    ticket->tables[t]->name = like->tables[t]->name;
-    ticket->tables[t]->dropped = dropped[t];
-  }
+  std::vector<Layout::TableShape> shapes(like->tables.size());
+  std::ranges::transform(like->tables, shapes.begin(), &table::TablePass::shape);
+  Ticket ticket = ticket_for(keys, shapes);
+  if (dropped.size() != keys.size()) throw InvalidArgument("needs a count for each table");
+  for (std::size_t t = 0; t < keys.size(); ++t) ticket->tables[t]->dropped = dropped[t];
   return ticket;
 }
 
@@ -86,7 +83,8 @@ std::vector<std::uint64_t> keys_with_rows(const Ticket& ticket) {
 }
 
 bool has_keys_without_rows(const Ticket& ticket) {
-  return std::ranges::any_of(ticket->tables, [](const auto& own) { return own->lacks_rows(); });
+  return std::ranges::any_of(
+      ticket->tables, [](const auto& own) { return !own->is_frozen() && own->lacks_rows(); });
 }
 
 }  // namespace stepwell::detail

@@ -37,7 +37,10 @@ struct Segment {
 /// One table's share of a pass: the keys of all its features, end to end.
 struct TablePass : Batch {
   TablePass(std::size_t count, const detail::Layout::TableShape& shape)
-      : Batch(count), dim(shape.dim), name(shape.name) {}
+      : Batch(count), dim(shape.dim), name(shape.name), lr_scale(shape.lr_scale) {}
+
+  detail::Layout::TableShape shape() const { return {dim, name, lr_scale}; }
+  bool is_frozen() const { return lr_scale == 0; }
 
   /// A pull needs this first. A lookup does not, since threads may read any partition.
   void split_if_large() {
@@ -46,6 +49,7 @@ struct TablePass : Batch {
 
   std::int64_t dim;
   std::string name;
+  double lr_scale;
   bool is_large = false;     // As Share has it.
   std::int64_t dropped = 0;  // See ticket_like().
   std::vector<Segment> segments;
@@ -89,13 +93,16 @@ inline Share share_of(const TablePass& table) {
 template <class ShareOf, class Run>
 void for_each_table(std::size_t tables, ShareOf share, int threads, Run run) {
   std::int64_t work = 0;
+  int busy = 0;
   bool any_is_large = false;
   for (std::size_t t = 0; t < tables; ++t) {
     const Share own = share(t);
     work += own.is_large ? 0 : own.work;
+    busy += !own.is_large && own.work > 0;
     any_is_large |= own.is_large;
   }
-  cpu::parallel_in_stretches(cpu::threads_for(work, threads), tables, [&](std::size_t t) {
+  threads = busy > 1 ? cpu::threads_for(work, threads) : 1;
+  cpu::parallel_in_stretches(threads, tables, [&](std::size_t t) {
     if (!share(t).is_large) run(t);
   });
   for (std::size_t t = 0; any_is_large && t < tables; ++t) {

@@ -48,7 +48,8 @@ Ticket read_requests(std::span<const std::uint32_t> words, std::span<const std::
   std::vector<Layout::TableShape> shapes;
   std::int64_t unit = 0;
   for (const std::int64_t dim : dims) {
-    shapes.push_back({dim, named_as ? named_as->tables.at(shapes.size())->name : ""});
+    shapes.push_back(named_as ? named_as->tables.at(shapes.size())->shape() : Layout::TableShape{});
+    shapes.back().dim = dim;
     unit = std::gcd(unit, dim);
   }
 
@@ -101,18 +102,19 @@ PreparedChange prepare_answer(Tables tables, const Ticket& requests, std::span<f
   const Pass& pass = *requests;
   pass.check_size("Table.pull", "rows", rows.size());
   const auto stores = std::make_shared<Stores>(tables, pass);
-  const auto evictors = std::make_shared<std::vector<Evictor>>();
+  const auto evictors = std::make_shared<Pulls>();
   clear_statuses(pass, rows.data());
   stores->writing([&] {
     *evictors = plan_pulls(*stores, pass);
     for_each_table(pass, [&](std::size_t t) {
       const Store& store = (*stores)[t];
       TablePass& table = *pass.tables[t];
-      store.preview_pull(table);
+      const bool pulls = (*evictors)[t].has_value();
+      pulls ? store.preview_pull(table) : look_up(store, table);
       pool_rows(store.rows.weights(), table, rows.data());
       // A new row depends on its key alone, so it can be sent before it exists.
       for_each_empty_row(table, rows.data(), [&](std::uint32_t place, float* row) {
-        if (table.slots[place] == kVacant) return mark_as_missing(row);
+        if (!pulls || table.slots[place] == kVacant) return mark_as_missing(row);
         store.rows.draw_weights(table.keys[place], row);
       });
     });
@@ -120,7 +122,7 @@ PreparedChange prepare_answer(Tables tables, const Ticket& requests, std::span<f
   return {[stores, requests, evictors] {
     stores->writing([&] {
       for_each_table(*requests, [&](std::size_t t) {
-        (*stores)[t].pull(*requests->tables[t], (*evictors)[t]);
+        if (auto& evictor = (*evictors)[t]) (*stores)[t].pull(*requests->tables[t], *evictor);
       });
     });
   }};

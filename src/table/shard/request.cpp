@@ -119,7 +119,10 @@ void Request::finish(std::span<const float> rows, std::span<float> out) {
 bool Request::write_gradients(std::span<const float> grad, double factor,
                               std::span<float> out) const {
   check_size("out", out.size());
-  if (has_keys_without_rows(ticket_)) std::ranges::fill(out, 0.0f);
+  if (has_keys_without_rows(ticket_) ||
+      std::ranges::any_of(ticket_->tables, &TablePass::is_frozen)) {
+    std::ranges::fill(out, 0.0f);
+  }
   float* status = out.data();
   for (const std::int64_t floats : sizes_.floats)
     std::fill_n(std::exchange(status, status + floats), unit_, 0.0f);

@@ -5,6 +5,7 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
+import towers
 from ranks import on_ranks
 from stepwell import init, nn, optim
 from stepwell.distributed import shard
@@ -59,6 +60,39 @@ def test_ranks_equal_one_process_on_the_joined_batch():
     expected = train(model, model, 0, 1)
     for found in on_ranks(3, run_training):
         torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+
+
+def run_towers(rank, world):
+    model = towers.Towers()
+    shard(model)
+    trained = towers.train(model, DistributedDataParallel(model), 12, rank, world)
+    model.features({"country": KEYS + 1}, only=["country"])
+    model.features.rows("item", KEYS + 1, count=False)
+    return trained, [table.stats()["rows"] for table in model.features.tables.values()]
+
+
+def test_towers_on_ranks_equal_one_process():
+    model = towers.Towers()
+    expected = towers.train(model, model, 12), [len(towers.KEYS)] * 3
+    for found in on_ranks(2, run_towers):
+        torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+
+
+def step_once(rank, world):
+    """One pass is the usual step, in which gradients travel without their keys."""
+    features = EmbeddingBagCollection(
+        {str(scale): Feature(1, init=init.Constant(0), lr_scale=scale) for scale in (0, 1, 3)}
+    )
+    features.tables["0"].assign([7], [[5.0]])
+    shard(features)
+    optimizer = optim.SGD(features.parameters(), lr=1)
+    features(torch.full((1, 3), 7)).sum().backward()
+    optimizer.step()
+    return features(torch.full((1, 3), 7)).tolist()
+
+
+def test_lr_scale_holds_in_the_usual_step():
+    assert on_ranks(2, step_once) == [[[5, -1, -3]]] * 2
 
 
 def count_collectives(rank, world):

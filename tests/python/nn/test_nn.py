@@ -162,9 +162,9 @@ def test_eval_and_frozen_modules_only_look_up():
         assert contents(module.table) == before
     module.requires_grad_().eval()
     backward(module, 1, 2)
-    with pytest.warns(UserWarning, match="ids that have no row"):
+    with pytest.raises(ValueError, match="ids that have no row"):
         optimizer.step()
-    assert module.table.lookup([1, 2]).tolist() == [[-2], [0]]
+    assert contents(module.table) == before
 
 
 @pytest.mark.parametrize("fault", ["rows", "dense"])

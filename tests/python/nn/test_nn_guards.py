@@ -109,7 +109,7 @@ def test_activation_checkpointing(reentrant):
         return module.table.lookup(1)
 
     assert run(nn.Embedding(1, init=init.Constant(1))) == -1
-    with pytest.raises(RuntimeError, match="count these ids twice"):
+    with pytest.raises(RuntimeError, match="read these ids twice"):
         run(nn.Embedding(1, min_count=2))
 
 

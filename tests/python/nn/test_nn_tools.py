@@ -108,10 +108,10 @@ def test_distributed_checkpoint_loads_a_table_once_its_entry_has_the_saved_size(
     assert rows(module) == [-1, -1]
 
 
-def test_a_step_in_eval_warns_only_if_it_drops_gradients():
+def test_a_step_in_eval_is_refused_only_if_it_would_drop_gradients():
     module = train(train(counter()).eval())
     module(IDS + 1).sum().backward()  # Without a step, as for a saliency map.
-    with pytest.warns(UserWarning, match=r"in eval\(\) got gradients for ids that have no row"):
+    with pytest.raises(ValueError, match=r"gradients from eval\(\) for ids that have no row"):
         optim.SGD(module.parameters(), lr=1).step()
     assert len(module.table) == 2
 

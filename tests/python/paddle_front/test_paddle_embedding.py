@@ -209,3 +209,11 @@ def test_a_bfloat16_layer_trains():
         optimizer.step()
         optimizer.clear_grad()
     assert layer.table.lookup(7).tolist() == [0.5, 0.5]
+
+
+def test_gradients_from_eval_for_ids_without_a_row_are_refused():
+    layer = ours.Embedding(2)
+    layer.eval()
+    layer(paddle.to_tensor([5])).sum().backward()
+    with pytest.raises(ValueError, match="ids that have no row"):
+        ours.SGD(parameters=layer.parameters()).step()
