@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import numbers
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
@@ -30,8 +29,6 @@ class Feature:
             its `dtype` as `row_dtype`.
     """
 
-    _dim: int | None
-    _options: ModuleOptions
     _lr_scale = 1.0
 
     def __init__(
@@ -61,7 +58,7 @@ class Feature:
             raise TypeError(f"dim must be an integer, got {dim}")
         if padding_idx is not None and not hasattr(padding_idx, "__index__"):
             raise TypeError(f"padding_idx must be an integer, got {padding_idx!r}")
-        if not (isinstance(lr_scale, numbers.Real) and 0 <= float(lr_scale) < math.inf):
+        if not (isinstance(lr_scale, int | float) and 0 <= lr_scale < math.inf):
             raise ValueError(
                 f"lr_scale must be a finite number, and not negative, got {lr_scale!r}"
             )
