@@ -213,7 +213,11 @@ class Optimizer(_Torch):
 
     @property
     def grad_norm(self) -> Tensor:
-        """The last step's gradient norm, unscaled and before clipping; NaN if it was not taken."""
+        """The last step's gradient norm, unscaled and before clipping; NaN if it was not taken.
+
+        Any thread may read it. No finite gradient overflows it, but the factor that clips is in
+        fp32, and loses precision once the norm is 1e38 times `max_grad_norm`.
+        """
         return self._report("grad_norm", torch.float64)  # type: ignore[no-any-return]
 
     @property

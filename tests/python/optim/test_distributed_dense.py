@@ -126,6 +126,7 @@ def run_fsdp1(rank, world):
             else rank == 1 or "sharding_strategy" in options
         ):
             next(p.grad for p in model.parameters() if p.grad is not None)[0] = torch.inf
+        optimizer.scale(torch.ones(()))
         optimizer.step()
         results.append((norm, optimizer.skipped.item(), optimizer.param_groups[0]["dynamic_scale"]))
     return results
