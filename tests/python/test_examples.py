@@ -43,6 +43,16 @@ def recommender_errors(*arguments, **environment):
     return [float(error) for error in re.findall(r"^  .* (\d\.\d+)$", output, re.MULTILINE)]
 
 
+def test_retrieval_matches_pytorch_beats_popularity_and_serves_its_export():
+    if not RATINGS.exists():
+        pytest.skip(f"{RATINGS} is absent")
+    output = run_python(ROOT / "examples" / "retrieval.py", RATINGS, "--compare", "--query", 9)
+    popular, _, ours, plain, served = map(float, re.findall(r": (0\.\d+)$", output, re.MULTILINE))
+    assert ours > 1.1 * popular
+    assert (plain, served) == (pytest.approx(ours, abs=0.002), pytest.approx(ours, abs=0.002))
+    assert len(set(output.partition("for user 9:")[2].split())) == 10
+
+
 def test_the_recommender_beats_the_mean_and_hashing():
     mean, hashed, ours = recommender_errors("--epochs", 2)
     assert ours < 0.98 * hashed < mean

@@ -235,3 +235,18 @@ def test_the_docs_code_runs(ray):
     assert len(names["server"]) == 1
     exec(geo, names)
     assert names["embedding"](torch.tensor([5])).shape == (1, 32)
+
+
+def test_a_collection_scales_or_freezes_each_servers_rate(serve):
+    scales = {"slow": 0.25, "frozen": 0, "unread": 1}
+    features = nn.EmbeddingBagCollection({n: nn.Feature(1, lr_scale=s) for n, s in scales.items()})
+    for name in scales:
+        features.tables[name] = serve(1, shards=1, **ZEROS)
+        features.tables[name].assign([1], [[1.0]])
+    optimizer, ids = optim.SGD(features.parameters(), lr=1), torch.tensor([1, 2])
+    loss = features({"slow": ids, "frozen": ids}, only=["slow", "frozen"]).sum()
+    (loss + features.rows("slow", ids * 2, count=False).sum()).backward()
+    optimizer.step()
+    found = [table.lookup([1, 2, 4]).ravel().tolist() for table in features.tables.values()]
+    assert found == [[0.75, -0.5, 0], [1, 0, 0], [1, 0, 0]]
+    assert [table.stats()["rows"] for table in features.tables.values()] == [2, 1, 1]
