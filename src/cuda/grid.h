@@ -14,7 +14,9 @@
 //
 // A team has index(), and exchange(first, second): each member computes `state = first(member)`,
 // the members replace each of `state.peaks` by the whole team's, and each calls
-// `second(member, state)`.
+// `second(member, state)`. try_exchange(first, gives_up, second), with kAll only, shares just the
+// peaks' tops. If `gives_up(state)` holds for any member, or on a GPU for any thread of the warp,
+// it returns false and does not call `second`.
 #pragma once
 
 #include "cuda/descriptors.h"

@@ -30,6 +30,23 @@ struct DeviceTeam {
     second(member, state);
     if constexpr (!kWholeWarp) __syncwarp(lanes);  // The next exchange may read it again.
   }
+
+  template <class First, class GivesUp, class Second>
+  __device__ __forceinline__ bool try_exchange(First first, GivesUp gives_up, Second second) const {
+    const int member = threadIdx.x % kTeam;
+    auto state = first(member);
+#pragma unroll
+    for (format::Peaks& peaks : state.peaks) {
+#pragma unroll
+      for (int distance = 1; distance < kTeam; distance *= 2) {
+        peaks.top = max(peaks.top, __shfl_xor_sync(~0u, peaks.top, distance));
+      }
+    }
+    if (__any_sync(~0u, gives_up(state))) return false;
+    __syncwarp();  // All have read the old scale before one writes the new.
+    second(member, state);
+    return true;
+  }
 };
 
 struct DeviceBlock {
@@ -57,6 +74,12 @@ struct DeviceBlock {
 /// Without a number of blocks to aim for, ptxas spills registers to fit one more.
 template <class Kernel>
 constexpr int kResidentBlocks = std::is_same_v<Kernel, Update<GeneralShape<float>>> ? 1 : 2;
+
+/// Long arithmetic between its loads needs more blocks to overlap them. Three moments would spill.
+template <class Rule, class Weight, class Grad>
+constexpr int
+    kResidentBlocks<Update<FusedShape<Rule, format::Fused<Weight, Grad, format::Block8<false>>>>> =
+        Rule::kState.size() < 3 ? 3 : 2;
 
 template <class Kernel>
 __global__ void __launch_bounds__(kThreads, kResidentBlocks<Kernel>) kernel(const Launch launch) {

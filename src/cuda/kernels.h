@@ -1,4 +1,11 @@
 // The list of kernels. A kernel's position in it is its id.
+//
+// A step updates each tensor in one pass, and launches each kernel that it needs once. Common rules
+// and formats have a kernel of their own. Other contiguous tensors share one that chooses as it runs.
+// The general one is the slowest, and serves fp64, sparse gradients and all other strides.
+//
+// The build fails if a kernel spills registers, and tests/cpp/kernel_ptx.cmake checks the rest. The
+// tests run this code on tests/cpp/simulator.cpp, which has no warp shuffles, upload kernel or CUB.
 #pragma once
 
 #include "cuda/adafactor_kernels.h"

@@ -40,6 +40,12 @@ struct Path {
 struct Place {
   std::int64_t first;
   int begin, end, held;
+  bool is_whole = false;  // Known to have all its elements, at addresses that suit vector loads.
+
+  template <int kWidth>
+  STEPWELL_INLINE static Place whole(std::int64_t first) {
+    return {first, 0, kWidth, kWidth, true};
+  }
 
   template <int kWidth>
   STEPWELL_INLINE static Place within(std::int64_t first, std::int64_t from, std::int64_t to,
@@ -51,7 +57,7 @@ struct Place {
   }
 
   STEPWELL_INLINE bool has(int i) const { return i >= begin && i < end; }
-  STEPWELL_INLINE Place all_held() const { return {first, 0, held, held}; }
+  STEPWELL_INLINE Place all_held() const { return {first, 0, held, held, is_whole}; }
 };
 
 template <class T>
@@ -117,8 +123,8 @@ class Raw {
     constexpr std::int64_t kBytes = sizeof(Stored);
     if (!path.contiguous()) {
       follow<kLoad, Stored>(array, path, place);
-    } else if (place.end - place.begin == kWidth &&
-               reinterpret_cast<std::uintptr_t>(array) % (4 * kStep) == 0) {
+    } else if (place.is_whole || (place.end - place.begin == kWidth &&
+                                  reinterpret_cast<std::uintptr_t>(array) % (4 * kStep) == 0)) {
       auto* const vectors = in_global_memory<Vector<kStep>>(array + place.first * kBytes);
       STEPWELL_UNROLL
       for (int v = 0; v < kWords / kStep; ++v) {
@@ -197,11 +203,26 @@ struct Array {
   }
 };
 
+/// A lane of one float that is known not to be NaN, for which a format's test `x == x` folds away.
+struct NeverNan {
+  float value;
+
+  STEPWELL_INLINE friend std::uint32_t to_bits(NeverNan x) { return lane::to_bits(x.value); }
+  STEPWELL_INLINE friend std::uint32_t if_equal(NeverNan, NeverNan, std::uint32_t yes,
+                                                std::uint32_t) {
+    return yes;
+  }
+};
+
 /// kWidth values of type T, on their way from and to an array in one of Formats.
 template <class Formats, class T, int kWidth>
 class Pack {
  public:
   using Values = T[kWidth];
+
+  /// The usual case has no NaN, and no element that its block must cut down.
+  template <bool kIsUsual>
+  using Lane = std::conditional_t<kIsUsual, NeverNan, T>;
 
   /// Only starts the loads, so that those of several packs are in flight together.
   STEPWELL_INLINE void fetch(const Array& array, const Place& place) {
@@ -226,6 +247,7 @@ class Pack {
   }
 
   /// Of the values' grid points, where they share a scale.
+  template <bool kIsUsual = false>
   STEPWELL_INLINE static format::Peaks peaks(format::Id id, const Values& values, std::uint32_t key,
                                              const Place& place, int operand) {
     format::Peaks result;
@@ -233,7 +255,8 @@ class Pack {
       if constexpr (format::Scaled<F>) {
         STEPWELL_UNROLL
         for (int i = 0; i < kWidth; ++i) {
-          result.add({F::grid_point(F::dither(values[i], draw<F>(key, place, i, operand)) >> 16)});
+          const Lane<kIsUsual> value{values[i]};
+          result.add({F::grid_point(F::dither(value, draw<F>(key, place, i, operand)) >> 16)});
         }
       }
     });
@@ -254,12 +277,22 @@ class Pack {
     });
   }
 
+  /// Whether move_top() might give less than `top`, unless another moment has been cut.
+  STEPWELL_INLINE static bool may_cut(format::Id id, std::uint32_t top, std::uint32_t old_top) {
+    bool result = false;
+    Formats::dispatch(id, [&]<class F>() {
+      if constexpr (format::Scaled<F>) result = F::may_cut(top, old_top, false);
+    });
+    return result;
+  }
+
   /// The sum of the checksum's terms, if this is a split master, and else 0.
   STEPWELL_INLINE std::uint32_t checksum(format::Id id, const Place& place) const {
     return checksum_of(id, main_, extra_, place);
   }
 
   /// Returns the checksum() of what it has stored.
+  template <bool kIsUsual = false>
   STEPWELL_INLINE static std::uint32_t store(const Array& array, const Values& values,
                                              std::uint32_t key, const Place& place, int operand,
                                              std::uint32_t team_top) {
@@ -268,11 +301,13 @@ class Pack {
       STEPWELL_UNROLL
       for (int i = 0; i < kWidth; ++i) {
         const decltype(lane::to_bits(T{})) chance = draw<F>(key, place, i, operand);
+        const Lane<kIsUsual> value{values[i]};
         if constexpr (format::Scaled<F>) {
-          const std::uint32_t dithered = F::cut_to(F::dither(values[i], chance) >> 16, team_top);
+          std::uint32_t dithered = F::dither(value, chance) >> 16;
+          if constexpr (!kIsUsual) dithered = F::cut_to(dithered, team_top);
           main.template put<typename F::Stored>(i, F::encode(dithered, F::floor_of(team_top)));
         } else {
-          const auto encoded = F::encode(values[i], chance);
+          const auto encoded = F::encode(value, chance);
           main.template put<typename F::Stored>(i, encoded.main);
           if constexpr (!std::is_void_v<typename F::Extra>) {
             extra.template put<typename F::Extra>(i, encoded.extra);

@@ -94,6 +94,7 @@ class Update {
       const Held<Job, kHasOneRule> job = found;
       const Held<Prepared, kHasOneRule> prepared = launch.control().prepared[job.number];
       std::uint32_t terms = 0;  // Of the checksum.
+      [[maybe_unused]] const std::int64_t usual = kHasUsualPath ? whole_tiles(job) : 0;
       STEPWELL_KEEP_LOOP
       for (; at < end; ++at) {
         block.template teams<!Shape::kGeneral>([&](auto& team) {
@@ -101,6 +102,9 @@ class Update {
           if constexpr (Shape::kGeneral) {
             run_general(launch, job, prepared, slot, team, terms);
           } else {
+            if constexpr (kHasUsualPath) {
+              if (at < usual && try_usual_unit(launch, job, prepared, slot, team, terms)) return;
+            }
             run_unit(launch, job, prepared, slot, 0, job.size, kAnyRow, team, terms);
           }
         });
@@ -115,6 +119,8 @@ class Update {
  private:
   using T = typename Shape::Value;
   static constexpr bool kHasOneRule = Shape::Rules::kSize == 1;
+  // Only with 8-bit moments do the instructions take about as long as the memory.
+  static constexpr bool kHasUsualPath = kHasOneRule && Shape::template Moment<0>::kScaled;
   static constexpr std::int64_t kAnyRow = -1;
   template <class Record, bool kHasRoom>
   using Held = std::conditional_t<kHasRoom, Record, const Record&>;
@@ -219,18 +225,75 @@ class Update {
       return Place::within<kWidth>(unit * kUnit + member * kWidth, from, to, job.size);
     };
     team.exchange(
-        [&](int member) { return compute(launch, job, prepared, place_of(member), sorted_row); },
+        [&](int member) {
+          return compute<false>(launch, job, prepared, place_of(member), sorted_row);
+        },
         [&](int member, const State& state) {
-          const Place place = place_of(member);
-          terms +=
-              WeightPack::store(array(launch, job, kWeight), state.weights, key, place, kWeight, 0);
           std::uint32_t tops[kMaxMoments];
           find_tops(job, state, tops);
-          rule::for_each_constant<kMaxMoments>([&]<std::size_t k>() {
-            MomentPack<k>::store(array(launch, job, kFirstMoment + k), state.moments[k], key, place,
-                                 kFirstMoment + k, tops[k]);
-          });
+          terms += store<false>(launch, job, state, tops, key, place_of(member));
         });
+  }
+
+  /// How many of a job's first tiles have only whole packs.
+  STEPWELL_INLINE static std::int64_t whole_tiles(const Job& job) {
+    auto bits = reinterpret_cast<std::uintptr_t>(job.streams.of[kWeight].extra);
+    STEPWELL_UNROLL
+    for (const Stream& stream : job.streams.of)
+      bits |= reinterpret_cast<std::uintptr_t>(stream.main);
+    return bits % 16 == 0 ? job.size / (kUnit * kTeams) : 0;
+  }
+
+  STEPWELL_INLINE static bool has_nan(const T (&values)[kWidth]) {
+    bool found = false;
+    STEPWELL_UNROLL
+    for (const T x : values) found |= x != x;
+    return found;
+  }
+
+  /// run_unit() for a whole unit that has no NaN, and no element to cut down. That spares it the
+  /// bounds, the search for the second largest element, and much of the rounding. Otherwise it
+  /// returns false, and has written nothing.
+  template <class Team>
+  STEPWELL_INLINE static bool try_usual_unit(const Launch& launch, const Job& job,
+                                             const Prepared& prepared, std::int64_t unit,
+                                             Team& team, std::uint32_t& terms) {
+    const auto place_of = [&](int member) {
+      return Place::whole<kWidth>(unit * kUnit + member * kWidth);
+    };
+    return team.try_exchange(
+        [&](int member) { return compute<true>(launch, job, prepared, place_of(member), kAnyRow); },
+        [&](const State& state) {
+          bool is_unusual = has_nan(state.weights);
+          rule::for_each_constant<kMaxMoments>([&]<std::size_t k>() {
+            is_unusual |= has_nan(state.moments[k]);
+            is_unusual |= MomentPack<k>::may_cut(job.formats[kFirstMoment + k], state.peaks[k].top,
+                                                 state.old_tops[k]);
+          });
+          return is_unusual;
+        },
+        [&](int member, const State& state) {
+          std::uint32_t tops[kMaxMoments];
+          STEPWELL_UNROLL
+          for (std::size_t k = 0; k < kMaxMoments; ++k) tops[k] = state.peaks[k].top;
+          terms += store<true>(launch, job, state, tops, prepared.draw_key, place_of(member));
+        });
+  }
+
+  /// Returns the checksum's terms.
+  template <bool kIsUsual>
+  STEPWELL_INLINE static std::uint32_t store(const Launch& launch, const Job& job,
+                                             const State& state,
+                                             const std::uint32_t (&tops)[kMaxMoments],
+                                             std::uint32_t key, const Place& place) {
+    const std::uint32_t terms = WeightPack::template store<kIsUsual>(
+        array(launch, job, kWeight), state.weights, key, place, kWeight, 0);
+    rule::for_each_constant<kMaxMoments>([&]<std::size_t k>() {
+      MomentPack<k>::template store<kIsUsual>(array(launch, job, kFirstMoment + k),
+                                              state.moments[k], key, place, kFirstMoment + k,
+                                              tops[k]);
+    });
+    return terms;
   }
 
   STEPWELL_INLINE static void find_tops(const Job& job, const State& state,
@@ -244,6 +307,7 @@ class Update {
     });
   }
 
+  template <bool kIsUsual>
   STEPWELL_INLINE static State compute(const Launch& launch, const Job& found,
                                        const Prepared& prepared, const Place& place,
                                        [[maybe_unused]] std::int64_t sorted_row) {
@@ -275,8 +339,9 @@ class Update {
       }
     });
     rule::for_each_constant<kMaxMoments>([&]<std::size_t k>() {
-      state.peaks[k] = MomentPack<k>::peaks(job.formats[kFirstMoment + k], state.moments[k],
-                                            prepared.draw_key, place, kFirstMoment + k);
+      state.peaks[k] =
+          MomentPack<k>::template peaks<kIsUsual>(job.formats[kFirstMoment + k], state.moments[k],
+                                                  prepared.draw_key, place, kFirstMoment + k);
     });
     return state;
   }

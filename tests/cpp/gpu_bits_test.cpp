@@ -145,7 +145,7 @@ TEST_P(GpuBits, WithSparseRows) {
 INSTANTIATE_TEST_SUITE_P(Step, GpuBits, testing::ValuesIn(kPrecisions),
                          [](const auto& tested) { return tested.param.name; });
 
-/// Every rule with every kind of weight, gradient and state. docs/gpu.md has the same table.
+/// Every rule with every kind of weight, gradient and state. cuda/kernels.h has the lists.
 TEST_F(SimulatedGpu, EveryModeGetsItsKernelAndTheCpusBits) {
   using cuda::ContiguousShape, cuda::Singles, cuda::Update;
   const auto kind_of = [](std::size_t kernel) {
@@ -186,6 +186,35 @@ TEST_F(SimulatedGpu, EveryModeGetsItsKernelAndTheCpusBits) {
                        expected(rule, mode) ? "own" : "contiguous");
         }
       }
+    }
+  }
+}
+
+/// Whole tiles take a shorter path, which they must leave for a NaN or an element to cut down.
+TEST_F(SimulatedGpu, WholeTilesOf8BitMomentsGiveTheCpusBits) {
+  constexpr std::int64_t kSize = 7 * 601;
+  for (const Rule& rule : kRules) {
+    for (const Precision& mode : {Precision{"", float32, float32, true, int8},
+                                  Precision{"", bfloat16, bfloat16, true, int8},
+                                  Precision{"", bfloat16, bfloat16, false, int8}}) {
+      if (!suits(rule, mode)) continue;
+      SCOPED_TRACE(&rule - kRules);
+      expect_the_cpus_bits([&](Device device) {
+        Memory memory(device);
+        Buffer grad(mode.grad, kSize);
+        Optimizer optimizer(Group{rule, mode.master, mode.state});
+        optimizer.add(memory.random(mode.weight, kSize, 0.1), on(device, grad.view()));
+        for (int step = 0; step < 4; ++step) {
+          grad.randomize(memory.generator, 0.3);
+          if (step == 1) grad.set(100, 1e4);
+          if (step == 2) grad.set(2200, 1e15);
+          // A NaN's payload differs from device to device, unless it is rounded to 16 bits.
+          if (step == 2 && !mode.master) grad.set(3000, NAN);
+          optimizer.step();
+          simulator_finish();
+        }
+        return memory.bits(&optimizer);
+      });
     }
   }
 }

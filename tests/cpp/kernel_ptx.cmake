@@ -1,7 +1,7 @@
 # Fails if a kernel's PTX could fuse a multiply and an add or cuts another corner, or if one that
 # passes over the tensors lacks 128-bit loads. Spills and local memory already fail the build.
-# It also fails if a kernel for contiguous tensors is not bound to 128 registers, by asking for two
-# blocks of 256 threads on each multiprocessor.
+# It also fails if a kernel for contiguous tensors is not bound to 128 registers, by asking for at
+# least two blocks of 256 threads on each multiprocessor.
 file(GLOB files ${FOLDER}/kernels*.ptx)
 if(NOT files)
   message(FATAL_ERROR "${FOLDER} has no PTX")
@@ -27,7 +27,7 @@ foreach(file ${files})
     message(FATAL_ERROR "${file} has only ${count} update and norm kernels")
   endif()
   foreach(kernel ${kernels})
-    if(NOT kernel MATCHES "GeneralShape|\\.maxntid 256[, 1]*\\.minnctapersm 2")
+    if(NOT kernel MATCHES "GeneralShape|\\.maxntid 256[, 1]*\\.minnctapersm [23]")
       message(FATAL_ERROR "too many registers are allowed in ${kernel}")
     endif()
     # Those of the tensors, and not of the descriptors, which go through generic addresses.

@@ -45,6 +45,11 @@ struct Team {
 
   template <class First, class Second>
   void exchange(First first, Second second) const {
+    try_exchange(first, [](const auto&) { return false; }, second);
+  }
+
+  template <class First, class GivesUp, class Second>
+  bool try_exchange(First first, GivesUp gives_up, Second second) const {
     using State = decltype(first(0));
     std::array<State, kTeam> states;
     in_random_order(kTeam, [&](int member) { states[member] = first(member); });
@@ -53,7 +58,9 @@ struct Team {
       for (const State& state : states) all.add(state.peaks[k]);
       for (State& state : states) state.peaks[k] = all;
     }
+    if (std::ranges::any_of(states, gives_up)) return false;
     in_random_order(kTeam, [&](int member) { second(member, states[member]); });
+    return true;
   }
 };
 
@@ -98,6 +105,7 @@ class Simulator final : public Runtime {
     auto* const memory = static_cast<std::byte*>(::operator new(bytes, kAlignment));
     enqueue(queue, [=] { std::memset(memory, kGarbage, bytes); });
     ++allocations;
+    last_allocation = bytes;
     return memory;
   }
 
@@ -193,7 +201,7 @@ class Simulator final : public Runtime {
   }
 
   std::int64_t waits = 0, launches = 0, allocations = 0, uploaded_bytes = 0;
-  std::size_t last_kernel = 0;
+  std::size_t last_kernel = 0, last_allocation = 0;
   void* last_stream = nullptr;
   std::optional<void*> captured;
   std::map<void*, Work> streams;
@@ -236,6 +244,7 @@ std::int64_t simulator_launches() { return simulator.launches; }
 std::int64_t simulator_allocations() { return simulator.allocations; }
 std::int64_t simulator_uploaded_bytes() { return simulator.uploaded_bytes; }
 std::size_t simulator_last_kernel() { return simulator.last_kernel; }
+std::size_t simulator_last_allocation() { return simulator.last_allocation; }
 void* simulator_last_stream() { return simulator.last_stream; }
 
 void simulator_begin_capture(void* stream) {

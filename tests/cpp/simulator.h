@@ -25,6 +25,9 @@ std::int64_t simulator_uploaded_bytes();
 std::size_t simulator_last_kernel();
 void* simulator_last_stream();
 
+/// The bytes of the latest scratch allocation.
+std::size_t simulator_last_allocation();
+
 /// Records the stream's work instead of queueing it. Ending returns the graph's number.
 void simulator_begin_capture(void* stream);
 int simulator_end_capture();
