@@ -34,10 +34,11 @@ endif()
 
 set(STEPWELL_HAS_CUDA ON)
 if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
-  # Machine code for sm_80 and sm_90, and PTX for later cards. All three come from one PTX, which
-  # CMake's own notation cannot express, because making PTX is most of nvcc's work.
+  # Machine code for sm_80 and sm_90, and PTX from which the driver compiles for sm_75 and for
+  # later cards. All three come from one PTX, which CMake's own notation cannot express, because
+  # making PTX is most of nvcc's work.
   set(CMAKE_CUDA_ARCHITECTURES OFF)
-  set(architectures --gpu-architecture=compute_80 --gpu-code=sm_80,sm_90,compute_80)
+  set(architectures --gpu-architecture=compute_75 --gpu-code=sm_80,sm_90,compute_75)
 endif()
 enable_language(CUDA)
 find_package(CUDAToolkit 12.1 REQUIRED)

@@ -14,7 +14,9 @@ std::byte* ResidentMemory::begin_turn(Queue queue, std::size_t bytes) {
   }
   queue_ = queue;
   runtime_->wait_for(queue, last_use_);
-  if (bytes > capacity_) {
+  // One step with a huge sparse gradient must not hold its memory for good.
+  constexpr std::size_t kSpare = std::size_t{16} << 20;
+  if (bytes > capacity_ || capacity_ > 4 * bytes + kSpare) {
     sent_.clear();
     capacity_ = 0;
     if (memory_) runtime_->release(queue, std::exchange(memory_, nullptr));

@@ -14,16 +14,34 @@ namespace stepwell::cuda {
 void check(cudaError_t result, const char* action) {
   if (result == cudaSuccess) return;
   cudaGetLastError();  // Or the next call of CUB's would report it again.
-  const bool missing = result == cudaErrorInsufficientDriver || result == cudaErrorNoDevice ||
-                       result == cudaErrorStubLibrary;
-  throw Error((missing
-                   ? "a tensor is on a GPU, but there is no GPU with an NVIDIA driver for CUDA " +
-                         std::to_string(CUDART_VERSION / 1000)
-                   : std::string("CUDA failed while ") + action) +
-              ": " + cudaGetErrorString(result));
+  const std::string cause = std::string(": ") + cudaGetErrorString(result);
+  switch (result) {
+    case cudaErrorInsufficientDriver:
+    case cudaErrorNoDevice:
+    case cudaErrorStubLibrary:
+      throw Error("a tensor is on a GPU, but there is no GPU with an NVIDIA driver for CUDA " +
+                  std::to_string(CUDART_VERSION / 1000) + cause);
+    case cudaErrorMemoryAllocation:
+      // PyTorch's first sentence, by which Accelerate and Lightning know to try a smaller batch.
+      throw Error(std::string("CUDA out of memory. Stepwell was ") + action +
+                  ", and cannot use what PyTorch has cached; torch.cuda.empty_cache() frees that");
+    case cudaErrorNoKernelImageForDevice:
+    case cudaErrorInvalidDeviceFunction:
+    case cudaErrorUnsupportedPtxVersion:
+    case cudaErrorJitCompilerNotFound:
+    case cudaErrorJitCompilationDisabled:
+      throw Error(
+          "this build of Stepwell has no code that this GPU and its driver can run; build it again "
+          "on this machine, with CUDAARCHS=native in the environment" +
+          cause);
+    default: throw Error(std::string("CUDA failed while ") + action + cause);
+  }
 }
 
 namespace {
+
+/// The size down to which the pool gives unused memory back. Most steps need less, and so map none.
+constexpr std::uint64_t kKeptBytes = std::uint64_t{32} << 20;
 
 class CudaRuntime final : public Runtime {
  public:
@@ -127,7 +145,9 @@ class CudaRuntime final : public Runtime {
       // cudaFree() does not wait for the users of memory that is from a pool.
       const cudaError_t waited = cudaEventSynchronize(handle_of(event));
       cudaEventDestroy(handle_of(event));
-      return waited == cudaSuccess && memory ? cudaFree(memory) : waited;
+      if (waited != cudaSuccess || !memory) return waited;
+      const cudaError_t freed = cudaFree(memory);
+      return freed == cudaSuccess ? cudaMemPoolTrimTo(pool(device), kKeptBytes) : freed;
     });
   }
 
@@ -154,7 +174,7 @@ class CudaRuntime final : public Runtime {
   }
 
   /// The default pool gives its memory back at every synchronisation, which would be every step.
-  /// Ours keeps what the largest step has needed, since the next one will need it again.
+  /// Ours then gives back only what is unused and lies beyond kKeptBytes.
   cudaMemPool_t pool(int device) {
     const std::lock_guard lock(mutex_);
     cudaMemPool_t& found = pools_[device];
@@ -164,7 +184,7 @@ class CudaRuntime final : public Runtime {
       properties.location.type = cudaMemLocationTypeDevice;
       properties.location.id = device;
       check(cudaMemPoolCreate(&found, &properties), "creating a memory pool");
-      std::uint64_t kept = UINT64_MAX;
+      std::uint64_t kept = kKeptBytes;
       check(cudaMemPoolSetAttribute(found, cudaMemPoolAttrReleaseThreshold, &kept),
             "setting up a memory pool");
     }

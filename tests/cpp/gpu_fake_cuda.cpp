@@ -37,6 +37,7 @@ cudaError_t unsafe_call() {
 
 cudaError_t allocate(void** memory, std::size_t bytes) {
   if (const cudaError_t result = unsafe_call()) return result;
+  if (fake_cuda.result_of_allocating) return fake_cuda.result_of_allocating;
   *memory = std::malloc(bytes);
   fake_cuda.allocations.insert(*memory);
   return cudaSuccess;
@@ -122,7 +123,14 @@ cudaError_t cudaStreamWaitEvent(cudaStream_t, cudaEvent_t, unsigned) { return us
 cudaError_t cudaEventSynchronize(cudaEvent_t) { return unsafe_call(); }
 
 cudaError_t cudaMemPoolCreate(cudaMemPool_t*, const cudaMemPoolProps*) { return unsafe_call(); }
-cudaError_t cudaMemPoolSetAttribute(cudaMemPool_t, cudaMemPoolAttr, void*) { return unsafe_call(); }
+cudaError_t cudaMemPoolSetAttribute(cudaMemPool_t, cudaMemPoolAttr, void* value) {
+  fake_cuda.release_threshold = *static_cast<std::uint64_t*>(value);
+  return unsafe_call();
+}
+cudaError_t cudaMemPoolTrimTo(cudaMemPool_t, std::size_t bytes) {
+  fake_cuda.trimmed_to = bytes;
+  return unsafe_call();
+}
 
 cudaError_t cudaMemset(void* to, int value, std::size_t bytes) {
   std::memset(to, value, bytes);
@@ -144,6 +152,9 @@ cudaError_t cudaDeviceSynchronize() { return unsafe_call(); }
 // In the place of the files that have kernels.
 namespace stepwell::cuda {
 void upload_as_arguments(Queue, std::byte*, const std::byte*, std::size_t) { use_context(); }
-void launch_kernel(Queue, std::size_t, const Launch&) { use_context(); }
+void launch_kernel(Queue, std::size_t, const Launch&) {
+  use_context();
+  check(fake_cuda.result_of_launching, "launching a kernel");
+}
 void sort_rows_with_cub(Queue, const Sparse&) { use_context(); }
 }  // namespace stepwell::cuda

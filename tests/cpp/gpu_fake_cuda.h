@@ -4,6 +4,7 @@
 
 #include <cuda_runtime.h>
 
+#include <cstdint>
 #include <set>
 
 namespace stepwell::test {
@@ -13,7 +14,11 @@ struct FakeCuda {
   std::set<void*> allocations;
   bool another_thread_captures = false;  // In global mode.
   bool capture_is_ruined = false;
+  cudaError_t result_of_allocating = cudaSuccess;
   cudaError_t result_of_freeing = cudaSuccess;
+  cudaError_t result_of_launching = cudaSuccess;
+  std::uint64_t release_threshold = 0;  // Of the latest pool.
+  std::size_t trimmed_to = SIZE_MAX;
 
   // Of the calling thread.
   int selected_device = 0;

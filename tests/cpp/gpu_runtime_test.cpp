@@ -84,5 +84,29 @@ TEST_F(CudaCalls, ReportAFailureToFreeOnce) {
   EXPECT_THAT(fake_cuda.allocations, IsEmpty());
 }
 
+/// Accelerate looks for " out of memory." in the message, and Lightning also for "CUDA".
+TEST_F(CudaCalls, RunOutOfMemoryInPyTorchsWords) {
+  fake_cuda.result_of_allocating = cudaErrorMemoryAllocation;
+  const auto says_so = ThrowsMessage<Error>(HasSubstr("CUDA out of memory. "));
+  EXPECT_THAT([&] { runtime.allocate({}, 16); }, says_so);
+  EXPECT_THAT([&] { runtime.keep(0, 16, nullptr); }, says_so);
+}
+
+TEST_F(CudaCalls, TellHowToBuildForAnotherCard) {
+  for (const cudaError_t error :
+       {cudaErrorNoKernelImageForDevice, cudaErrorUnsupportedPtxVersion}) {
+    fake_cuda.result_of_launching = error;
+    EXPECT_THAT([&] { runtime.launch({}, 0, {}); },
+                ThrowsMessage<Error>(HasSubstr("CUDAARCHS=native")));
+  }
+}
+
+TEST_F(CudaCalls, GiveThePoolsMemoryBack) {
+  std::byte* const memory = runtime.allocate({.device = 7}, 16);  // No other test has its pool.
+  EXPECT_THAT(fake_cuda.release_threshold, testing::AllOf(testing::Gt(0), testing::Le(64 << 20)));
+  runtime.release_after(7, runtime.new_event(7), memory);
+  EXPECT_LE(fake_cuda.trimmed_to, 64 << 20);
+}
+
 }  // namespace
 }  // namespace stepwell::test
