@@ -25,17 +25,17 @@ namespace {
 using namespace nb::literals;
 
 /// The ranks that share the norm, as python/stepwell/optim/_ranks.py reaches them. The result
-/// holds no reference to either argument.
-Peers peers_of(nb::handle ranks, nb::handle status) {
+/// holds no reference to either argument. A GPU leaves its sums in `holder.on_device`.
+Peers peers_of(nb::handle ranks, nb::handle holder) {
   if (ranks.is_none()) return {};
   const auto add_up = [ranks](std::span<double, 3> sums) {
     const WithGil locked;
     const nb::object totals = ranks.attr("add_numbers")(sums[0], sums[1], sums[2]);
     for (std::size_t i = 0; i < sums.size(); ++i) sums[i] = nb::cast<double>(totals[i]);
   };
-  const auto add_up_on_device = [ranks, status] {
+  const auto add_up_on_device = [ranks, holder] {
     const WithGil locked;
-    ranks.attr("add_up")(status.attr("on_device").attr("narrow")(0, Peers::kSharedSums, 3));
+    ranks.attr("add_up")(holder.attr("on_device").attr("narrow")(0, Peers::kSharedSums, 3));
   };
   return {add_up, add_up_on_device, nb::cast<bool>(ranks.attr("has_tables"))};
 }
@@ -135,6 +135,7 @@ class Stepper {
     }
 
     options.peers = peers_of(ranks, status);
+    if (begun) begun->share_sums_in({});
     Matrices matrices(call.attr("matrix_worker"));
     options.products = matrices.products();
     const auto pending = nb::cast<nb::list>(call.attr("pending_writes"));
@@ -175,17 +176,19 @@ class Stepper {
 
   /// Updates some parameters of a step inside backward, and frees their gradients. Each is a tuple
   /// of its id, its group's index and itself, and is committed before the next is read.
+  /// `sums.on_device` is None, or the tensor in which ranks add up their sums on a GPU.
   void update(BackwardStep& begun, const nb::list& members, const nb::list& group_dicts,
-              const std::vector<std::string>& rules, nb::handle state, nb::handle status,
+              const std::vector<std::string>& rules, nb::handle state, nb::handle sums,
               nb::handle call) {
     const auto release = occupy(state);
     const nb::object ranks = call.attr("ranks");
     const auto pending = nb::cast<nb::list>(call.attr("pending_writes"));
     begun.options().name_of = name_through(call);
-    begun.options().peers = peers_of(ranks, status);
+    begun.options().peers = peers_of(ranks, sums);
     Matrices matrices(call.attr("matrix_worker"));
     begun.options().products = matrices.products();
     Importer settings_importer;
+    begun.share_sums_in(settings_importer.view(sums.attr("on_device"), named("the sums")));
     std::optional<std::size_t> read_index;
     Group group;
     std::vector<double> group_state;
@@ -320,7 +323,7 @@ void bind_stepper(nb::module_& module) {
            "limit"_a.none(), "begun"_a.none())
       .def("begin", &Stepper::begin, "groups"_a, "status"_a, "limit"_a.none())
       .def("update", &Stepper::update, "begun"_a, "members"_a, "groups"_a, "rules"_a, "state"_a,
-           "status"_a, "call"_a)
+           "sums"_a, "call"_a)
       .def("fetch_status", &Stepper::fetch_status, "status"_a)
       .def("raise_gpu_fault", &Stepper::raise_gpu_fault)
       .def("check", &Stepper::check, "groups"_a, "rules"_a)

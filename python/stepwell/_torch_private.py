@@ -6,6 +6,7 @@ The extension has its own in bindings/torch/private.h.
 import copy
 import functools
 import sys
+import traceback
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar, cast
 
@@ -82,6 +83,22 @@ def backward_retains_graph() -> bool:
     return in_backward() and bool(torch._C._autograd._get_current_graph_task_keep_graph())
 
 
+def backward_starts_with_scaling() -> bool:
+    """Whether a running `backward()` is that of a loss times a constant, perhaps then divided.
+
+    Only that call knows its loss, and on a GPU it waits in another thread than the hooks run in.
+    """
+    frames = (f for top in sys._current_frames().values() for f, _ in traceback.walk_stack(top))
+    calls = (frame for frame in frames if frame.f_code is torch.autograd.backward.__code__)
+    for losses in (call.f_locals["tensors"] for call in calls):
+        node = getattr(losses[0] if isinstance(losses, tuple) else losses, "grad_fn", None)
+        while node and node.name() == "DivBackward0":
+            node = node.next_functions[0][0]
+        if node and node.name() == "MulBackward0" and not node.next_functions[1][0]:
+            return True
+    return False
+
+
 def will_accumulate(leaf_node: torch.autograd.graph.Node) -> bool:
     """Whether the running backward pass fills this leaf's `.grad`. `autograd.grad` does not."""
     try:
@@ -111,6 +128,18 @@ without_torch_function = torch._C.DisableTorchFunctionSubclass
 
 # The function by which GradScaler unscales gradients, and looks for an overflow.
 GRAD_SCALERS_CHECK = "_amp_foreach_non_finite_check_and_unscale_"
+
+
+def device_of_scale(scaler: Any) -> torch.device:
+    """For a GradScaler that has scaled a loss. It copies to other devices without waiting."""
+    return scaler._scale.device if scaler._scale is not None else torch.device("cpu")
+
+
+def asking_grad_scaler() -> Any:
+    """The GradScaler whose method has called this function's caller, or None."""
+    frame = sys._getframe(2)
+    is_scaler = frame.f_globals.get("__name__") == "torch.amp.grad_scaler"
+    return frame.f_locals["self"] if is_scaler else None
 
 
 def active_transform() -> str | None:

@@ -75,8 +75,8 @@ class Batch {
   /// call, the verdict rests on `control().squares`.
   const rule::SquareSum* measure() const;
 
-  /// After measure(): queues a search for bad values, and returns where its outcome will be. If it
-  /// finds one, the sum of squares says that the step is refused.
+  /// Queues a search for bad values, and returns where its outcome will be. If it finds one, the
+  /// sum of an earlier measure() says that the step is refused.
   const Fault* check() const;
 
   /// Queues the verdict and the update.

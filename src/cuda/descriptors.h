@@ -115,6 +115,8 @@ struct Control {
   rule::SquareSum* shared_squares;  // To `squares`, unless other processes add to the sum.
   rule::Status* status;  // To `own_status`, unless the caller keeps its status on this GPU.
   Mailbox* mailbox;
+  std::byte* running_norm;  // Null, or a plan::RunningNorm in which this call is one tensor.
+  std::uint32_t running_id;
   std::uint64_t seed;
   List<Input> inputs;
   std::uint32_t factor_message, scale_message;

@@ -19,7 +19,7 @@ void Executor::bind(const plan::Plan& plan, plan::HostNumbers& host) {
   plan_ = &plan;
   host_ = &host;
   batch_.begin(queue_, reports_.mailbox(queue_.device));
-  has_verdict_inputs_ = false;
+  has_verdict_inputs_ = has_unchecked_values_ = false;
   const auto jobs = plan.jobs_on({DeviceType::cuda, static_cast<std::int8_t>(queue_.device)});
   // Settings change at most steps, and jobs seldom. With the settings first, only they are sent.
   schedules_.assign(plan.schedules.size(), {});
@@ -69,6 +69,7 @@ void Executor::add_late_fields(std::span<const plan::LateField> fields, Ref<std:
   for (const auto& [offset, input] : fields) {
     const Ref<double> target = field_of(record, offset);
     if (holds(input.number)) {
+      has_unchecked_values_ = true;
       batch_.add({.address = input.number.address,
                   .site = site(input.label, base::expectation(input.range)),
                   .target = target,
@@ -127,6 +128,7 @@ void Executor::add_job(const plan::Job& job, Ref<Schedule> schedule) {
 
 Ref<Sparse> Executor::add_sparse(const plan::Job& job) {
   const plan::SparseGradient& given = *job.sparse;
+  has_unchecked_values_ = true;
   return batch_.table().append(
       Sparse{.rows = given.rows,
              .row_step = given.row_step,
@@ -155,10 +157,21 @@ void Executor::set_verdict_inputs(const plan::Verdict& verdict) {
   control.scale_message = site({"loss_scale"}, plan::kScaleExpectation).message;
 }
 
-rule::SquareSum Executor::measure() {
-  if (!plan_->policy.measures) return rule::SquareSum::empty();
+void Executor::upload_for_check() {
   batch_.control().factor_message = site({plan_->names.weight}, plan::kFactorExpectation).message;
   batch_.upload();
+}
+
+void Executor::raise_any_fault() {
+  upload_for_check();
+  Fault fault{};
+  runtime().download(queue_, &fault, batch_.check(), sizeof fault);
+  if (fault.found()) reports_.raise(*plan_->call, fault);
+}
+
+rule::SquareSum Executor::measure() {
+  if (!plan_->policy.measures) return rule::SquareSum::empty();
+  upload_for_check();
   // The host waits here anyway, so a bad value can stop the step on every device and rank.
   const rule::SquareSum* const sum = batch_.measure();
   const Fault* const outcome = batch_.check();
@@ -178,15 +191,20 @@ void Executor::reserve(const plan::Verdict& verdict) {
   batch_.upload();
 }
 
-StreamDecider::StreamDecider(Executor& executor, const Peers* peers)
+StreamDecider::StreamDecider(Executor& executor, const Peers* peers, const plan::Number& shared)
     : executor_(executor), peers_(peers) {
   const plan::Plan& plan = *executor.plan_;
   executor.set_verdict_inputs({.policy = plan.policy, .before = plan.status});
   executor.add_late_fields(plan.fields(plan.late_policy), {offsetof(Control, policy)});
   if (peers) {
     executor.batch_.control().shared_squares = reinterpret_cast<rule::SquareSum*>(
-        static_cast<double*>(plan.device_status.address) + Peers::kSharedSums);
+        static_cast<double*>(shared.address) + Peers::kSharedSums);
   }
+}
+
+void StreamDecider::clip_by(std::byte* running_norm, std::uint32_t id) {
+  executor_.batch_.control().running_norm = running_norm;
+  executor_.batch_.control().running_id = id;
 }
 
 void StreamDecider::measure() {

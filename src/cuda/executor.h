@@ -1,5 +1,6 @@
 // Runs the jobs of a plan whose tensors are on one GPU, by writing them down as descriptors and
-// queueing kernels. It waits for a GPU only in measure(), and where the host needs a number there.
+// queueing kernels. It waits for a GPU only in measure() and raise_any_fault(), and where the host
+// needs a number there.
 #pragma once
 
 #include <optional>
@@ -23,6 +24,16 @@ class Executor final : public plan::Executor {
   void set_queue(Queue queue) { queue_ = queue; }
   Queue queue() const { return queue_; }
 
+  bool holds(const plan::Number& number) const {
+    return number.device.type == DeviceType::cuda && number.device.index == queue_.device;
+  }
+
+  /// After bind(): whether the GPU will read settings or sparse rows that the host has not seen.
+  bool has_unchecked_values() const { return has_unchecked_values_; }
+
+  /// After bind(): waits for the GPU to look for bad values, and throws the first.
+  void raise_any_fault();
+
   void bind(const plan::Plan& plan, plan::HostNumbers& host) override;
   rule::SquareSum measure() override;
   void reserve(const plan::Verdict& verdict) override;
@@ -32,9 +43,6 @@ class Executor final : public plan::Executor {
  private:
   friend class StreamDecider;
 
-  bool holds(const plan::Number& number) const {
-    return number.device.type == DeviceType::cuda && number.device.index == queue_.device;
-  }
   FaultSite site(base::Label label, const char* expectation) const {
     return reports_.site(*plan_->call, label, expectation);
   }
@@ -45,6 +53,7 @@ class Executor final : public plan::Executor {
   Ref<Sparse> add_sparse(const plan::Job& job);
   void add_late_fields(std::span<const plan::LateField> fields, Ref<std::byte> record);
   Ref<double> add_number(const plan::Input& input, bool advances, Ref<double> factor = {});
+  void upload_for_check();
   void set_verdict_inputs(const plan::Verdict& verdict);
 
   Reports& reports_;
@@ -53,6 +62,7 @@ class Executor final : public plan::Executor {
   plan::HostNumbers* host_ = nullptr;
   std::vector<Ref<Schedule>> schedules_;  // By number in the plan.
   bool has_verdict_inputs_ = false;
+  bool has_unchecked_values_ = false;
   Batch batch_;
 };
 
@@ -60,8 +70,12 @@ class Executor final : public plan::Executor {
 /// the host learns the outcome only later, and the whole step can be captured in a graph.
 class StreamDecider final : public plan::Decider {
  public:
-  /// The executor has been bound. `peers` may be null.
-  StreamDecider(Executor& executor, const Peers* peers);
+  /// The executor has been bound. `peers` may be null, and else add up the sums that lie at
+  /// Peers::kSharedSums in `shared`.
+  StreamDecider(Executor& executor, const Peers* peers, const plan::Number& shared);
+
+  /// Has the verdict rest on a plan::RunningNorm on the GPU, in which this step is tensor `id`.
+  void clip_by(std::byte* running_norm, std::uint32_t id);
 
   void measure() override;
 

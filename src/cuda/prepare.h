@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "cuda/pack.h"
+#include "plan/running_norm.h"
 
 namespace stepwell::cuda {
 
@@ -142,12 +143,20 @@ class Prepare {
 
   STEPWELL_INLINE static void decide(Control& control) {
     rule::Status status = *control.status;
+    rule::SquareSum squares = *control.shared_squares;
+    if (control.running_norm) {
+      if (control.fault.found()) squares.small = -double{INFINITY};
+      const plan::RunningNorm norm(control.running_norm);
+      const rule::SquareSum own = squares;
+      squares = norm.with(control.running_id, own);
+      norm.record(control.running_id, own);
+    }
     if (control.fault.found()) {
       rule::count_skip(true, status);
       status.grad_norm = NAN;
       control.mailbox->fault.write(control.fault);
     } else {
-      control.grad_factor = rule::decide(control.policy, *control.shared_squares, status);
+      control.grad_factor = rule::decide(control.policy, squares, status);
     }
     control.skipped = status.skipped != 0;
     *control.status = status;

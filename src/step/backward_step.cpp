@@ -1,43 +1,36 @@
-// Each part of a step inside backward is an ordinary step, to which the other tensors' squares are
-// added in the way that those of other processes are.
+// Each part of a step inside backward is an ordinary step. Where the host decides it, the other
+// tensors' squares are added in the way that those of other processes are. A GPU that decides it
+// adds them itself, in cuda/prepare.h.
 #include "stepwell/backward_step.h"
 
 #include <algorithm>
 #include <cmath>
-#include <numeric>
 #include <utility>
 
 #include "cpu/threads.h"
+#include "plan/running_norm.h"
+#include "step/phases.h"
 #include "step/status.h"
 
 namespace stepwell {
 namespace {
 
-/// Notes a call's own sum of squares, over all `ranks`, and adds that of the tensors outside it.
-struct OtherTensors {
-  const Peers& ranks;
-  double others = 0;
-  /// Unless `passes_on_nonfinite`, `fallback` stands in for an own sum that is not finite.
-  bool passes_on_nonfinite = true;
-  double fallback = 0;
-  double factor = 1;  // Extends the total to tensors of which nothing is known.
-  double own = 0;
+plan::RunningNorm on_host(cuda::RoamingMemory& memory) {
+  return plan::RunningNorm(memory.on_host().data());
+}
 
-  void add_up(std::span<double, 3> sums) {
-    if (ranks.add_up) ranks.add_up(sums);
-    constexpr double kShift = rule::SquareSum::kShift;
-    own = sums[0] / kShift / kShift + sums[1] + sums[2] * kShift * kShift;
-    const double total = (std::isfinite(own) || passes_on_nonfinite ? own : fallback) + others;
-    sums[0] = sums[2] = 0;
-    sums[1] = std::isfinite(total) ? std::min(total * factor, DBL_MAX) : total;
-  }
-
-  StepOptions added_to(StepOptions options) {
-    options.peers = {.add_up = [this](std::span<double, 3> sums) { add_up(sums); },
-                     .have_tables = ranks.have_tables};
-    return options;
-  }
-};
+/// Options under which the host replaces a call's sum of squares, over all peers, by `widen(sum)`.
+template <class Widen>
+StepOptions widening(const StepOptions& given, const Widen& widen) {
+  StepOptions options = given;
+  options.peers.add_up_on_device = nullptr;
+  options.peers.add_up = [&given, &widen](std::span<double, 3> sums) {
+    if (given.peers.add_up) given.peers.add_up(sums);
+    const rule::SquareSum wide = widen({sums[0], sums[1], sums[2], rule::kNoTensor});
+    std::ranges::copy(std::array{wide.small, wide.medium, wide.large}, sums.begin());
+  };
+  return options;
+}
 
 }  // namespace
 
@@ -45,31 +38,41 @@ BackwardStep::BackwardStep(std::span<const double> previous, std::span<const std
                            StepOptions options, const StepStatus& status)
     : options_(std::move(options)),
       status_(status),
-      sums_(2 * previous.size()),
+      norm_(std::make_unique<cuda::RoamingMemory>(plan::RunningNorm::bytes_for(previous.size()))),
       has_come_(previous.size()) {
   const cpu::DefaultFloatMode mode;
   const base::Call call{"step", nullptr};
   status_.on_device = {};
+  status_.skipped = false;  // A part that a GPU decides returns this status as it is.
   const rule::Status before = stepping::internal_status(status_);
   const rule::Policy policy = stepping::policy_of(call, options_, before);
   scale_ = policy.own_scale(before);
   measures_ = policy.measures;
-  skips_nonfinite_ = policy.skips_nonfinite;
+
+  const plan::RunningNorm norm = on_host(*norm_);
+  norm.totals() = {.tensors = previous.size(),
+                   .first_nonfinite = rule::kNoTensor,
+                   .skips_nonfinite = policy.skips_nonfinite};
   for (std::size_t id = 0; id < previous.size(); ++id) {
     base::check_range(call, {"grad_squares"}, previous[id], base::Range::non_negative);
     const double scaled = previous[id] * scale_ * scale_;
-    sums_[previous.size() + id] = std::isfinite(scaled) ? scaled : 0;
+    norm.latest(id) = std::isfinite(scaled) ? scaled : 0;
   }
-  for (std::size_t node = previous.size(); node-- > 1;) {
-    sums_[node] = sums_[2 * node] + sums_[2 * node + 1];
+  for (std::size_t i = previous.size(); i-- > 1;) {
+    norm.node(i) = norm.node(2 * i) + norm.node(2 * i + 1);
   }
   if (sizes.empty() || std::ranges::any_of(previous, [](double sum) { return sum != 0; })) return;
   if (sizes.size() != previous.size() || std::ranges::min(sizes) < 0) {
     call.refuse({"sizes"}, "must be ", previous.size(), " numbers that are not negative");
   }
-  unknown_sizes_.assign(sizes.begin(), sizes.end());
-  all_elements_ = std::accumulate(unknown_sizes_.begin(), unknown_sizes_.end(), 0.0);
+  for (std::size_t id = 0; id < sizes.size(); ++id) {
+    norm.totals().all_elements += norm.unknown_size(id) = static_cast<double>(sizes[id]);
+  }
 }
+
+BackwardStep::BackwardStep(BackwardStep&&) noexcept = default;
+BackwardStep& BackwardStep::operator=(BackwardStep&&) noexcept = default;
+BackwardStep::~BackwardStep() = default;
 
 void BackwardStep::check_id(std::size_t id) const {
   if (id >= has_come_.size() || has_come(id)) {
@@ -79,58 +82,45 @@ void BackwardStep::check_id(std::size_t id) const {
   }
 }
 
-double BackwardStep::sum_without(std::size_t id) const {
-  double sum = 0;
-  for (std::size_t node = has_come_.size() + id; node > 1; node /= 2) sum += sums_[node ^ 1];
-  return sum;
-}
-
-void BackwardStep::record(std::size_t id, double squares) {
-  has_come_[id] = 1;
-  any_has_come_ = true;
-  total_ += squares;
-  if (!std::isfinite(squares)) {
-    first_nonfinite_ = std::min(id, first_nonfinite_.value_or(id));
-    return;
-  }
-  if (!unknown_sizes_.empty()) known_elements_ += std::exchange(unknown_sizes_[id], 0);
-  std::size_t node = has_come_.size() + id;
-  for (sums_[node] = squares; node > 1; node /= 2) sums_[node / 2] = sums_[node] + sums_[node ^ 1];
-}
-
-StepStatus BackwardStep::run(std::span<const Parameter> parameters,
-                             std::span<const TableParameter> tables, std::span<const Group> groups,
-                             const StepOptions& options, const Context& context) {
-  StepStatus outcome = status_;
+void BackwardStep::run(std::span<const Parameter> parameters,
+                       std::span<const TableParameter> tables, std::span<const Group> groups,
+                       const StepOptions& options, StepStatus& outcome, const Context& context,
+                       stepping::RunningPart* part) {
   try {
-    step(parameters, tables, groups, options, outcome, context);
+    stepping::step(parameters, tables, groups, options, outcome, context, part);
   } catch (...) {
+    norm_->end_turn();
     status_.torn = outcome.torn;
     throw;
   }
-  return outcome;
+  norm_->end_turn();
 }
 
 bool BackwardStep::take(const Parameter& parameter, const Group& group, const Context& context,
                         bool writes) {
   const cpu::DefaultFloatMode mode;
-  const std::size_t id = parameter.id.value_or(0);
+  const std::uint32_t id = parameter.id.value_or(0);
   check_id(id);
-  const double known = unknown_sizes_.empty() ? 0 : known_elements_ + unknown_sizes_[id];
-  OtherTensors others{.ranks = options_.peers,
-                      .others = sum_without(id),
-                      .passes_on_nonfinite = skips_nonfinite_,
-                      .fallback = sums_[has_come_.size() + id],
-                      .factor = known > 0 ? all_elements_ / known : 1};
   Parameter alone = parameter;
   alone.group = 0;
   Group own_group = group;
   std::vector<double> spare_state(group.state.begin(), group.state.end());
   own_group.state = spare_state;
-  StepOptions options = others.added_to(options_);
-  options.skip = writes && !(skips_nonfinite_ && first_nonfinite_) ? 0.0 : 1.0;
-  const StepStatus outcome = run({&alone, 1}, {}, {&own_group, 1}, options, context);
-  record(id, others.own);
+
+  rule::SquareSum own = rule::SquareSum::empty();
+  const auto widen = [&](const rule::SquareSum& sum) {
+    return on_host(*norm_).with(id, own = sum);
+  };
+  StepOptions options = widening(options_, widen);
+  options.skip = writes ? 0.0 : 1.0;
+  const base::Call call{"step", nullptr};
+  stepping::RunningPart part{*norm_, id, options_.peers,
+                             stepping::device_status(call, {.on_device = shared_sums_})};
+  StepStatus outcome = status_;
+  run({&alone, 1}, {}, {&own_group, 1}, options, outcome, context, measures_ ? &part : nullptr);
+  if (!part.is_left_to_gpu) on_host(*norm_).record(id, own);
+  has_come_[id] = 1;
+  any_has_come_ = true;
   return !outcome.skipped;
 }
 
@@ -142,7 +132,15 @@ void BackwardStep::finish(std::span<const Parameter> parameters,
                           std::span<const TableParameter> tables, std::span<const Group> groups,
                           StepStatus& status, const Context& context) {
   const cpu::DefaultFloatMode mode;
-  BackwardStep next = *this;
+  // It works on a copy, so that an exception leaves this step as it was.
+  BackwardStep next({}, {}, options_, status_);
+  const std::span<const std::byte> bytes = norm_->on_host();
+  next.norm_ = std::make_unique<cuda::RoamingMemory>(bytes.size());
+  std::ranges::copy(bytes, next.norm_->on_host().begin());
+  next.shared_sums_ = shared_sums_;
+  next.has_come_ = has_come_;
+  next.any_has_come_ = any_has_come_;
+
   std::vector<Parameter> due;
   for (const Parameter& parameter : parameters) {
     const std::size_t id = parameter.id.value_or(0);
@@ -157,21 +155,38 @@ void BackwardStep::finish(std::span<const Parameter> parameters,
   }
   if (!tables.empty()) check_id(tables[0].id);
 
-  OtherTensors others{.ranks = options_.peers, .others = next.total_};
-  StepStatus outcome = run(due, tables, groups, others.added_to(options_), context);
-  if (next.first_nonfinite_) outcome.first_nonfinite = next.first_nonfinite_;
-  if (!tables.empty()) next.record(tables[0].id, others.own);
+  const plan::RunningNorm norm = on_host(*next.norm_);
+  const plan::RunningNorm::Totals dense = norm.totals();
+  rule::SquareSum of_tables = rule::SquareSum::empty();
+  const auto widen = [&](const rule::SquareSum& sum) {
+    const double total = plan::RunningNorm::plain(of_tables = sum) + dense.squares;
+    return rule::SquareSum{dense.is_refused ? -1.0 : 0.0, total, 0, rule::kNoTensor};
+  };
+  StepStatus outcome = status_;
+  run(due, tables, groups, widening(options_, widen), outcome, context, nullptr);
+  if (dense.first_nonfinite != rule::kNoTensor) {
+    outcome.first_nonfinite = static_cast<std::size_t>(dense.first_nonfinite);
+  }
+  if (!tables.empty()) {
+    norm.record(tables[0].id, of_tables);
+    next.has_come_[tables[0].id] = 1;
+    next.any_has_come_ = true;
+  }
   status = outcome;
-  *this = std::move(next);
+  norm_ = std::move(next.norm_);
+  has_come_ = std::move(next.has_come_);
+  any_has_come_ = next.any_has_come_;
 }
 
 /// In a first step, a gradient that was not finite has no earlier sum, and gets the estimate.
 std::vector<double> BackwardStep::squares() const {
   const cpu::DefaultFloatMode mode;
+  const plan::RunningNorm norm = on_host(*norm_);
+  const double known = norm.totals().known_elements;
   std::vector<double> result(has_come_.size());
   for (std::size_t id = 0; id < result.size(); ++id) {
-    double sum = sums_[result.size() + id];
-    if (known_elements_ > 0) sum += sums_[1] / known_elements_ * unknown_sizes_[id];
+    double sum = norm.latest(id);
+    if (known > 0) sum += norm.node(1) / known * norm.unknown_size(id);
     const double unscaled = sum / scale_ / scale_;
     if (has_come(id) && std::isfinite(unscaled)) result[id] = unscaled;
   }

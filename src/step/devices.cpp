@@ -31,9 +31,11 @@ std::span<plan::Executor* const> Devices::bind(std::span<const TableParameter> t
   for (const auto& gpu : gpus()) executors_.push_back(gpu.get());
   if (!plan_->jobs_on({}).empty()) executors_.push_back(&cpu_);
   for (const auto& [id, group, update] : tables) executors_.push_back(&update->executor(id, group));
+  const std::size_t others = executors_.size();
   for (plan::Executor* each : matrices) {
     if (each) executors_.push_back(each);
   }
+  matrices_used_ = executors_.size() - others;
 
   for (plan::Executor* executor : executors_) executor->bind(*plan_, *this);
   return executors_;
@@ -50,25 +52,57 @@ void Devices::use_gpu(int device) {
   ++gpus_used_;
 }
 
-plan::Decider& Devices::choose_decider(const Peers* peers, bool keeps_status) {
-  if (gpu_can_decide(peers, keeps_status)) {
-    plan::Decider& decider = stream_decider_.emplace(*gpus_[0], peers);
+plan::Decider& Devices::choose_decider(const Peers* peers, bool keeps_status,
+                                       RunningPart* running) {
+  if (plan::Decider* decider = running ? leave_to_gpu(*running) : nullptr) return *decider;
+  if (gpu_can_decide(peers) && (plan_->device_status || !keeps_status)) {
+    plan::Decider& decider = stream_decider_.emplace(*gpus_[0], peers, plan_->device_status);
     refuse_captured_host_work();
     return decider;
   }
   if (plan_->policy.measures) refuse_capture({"the gradient norm"}, "is needed on the host");
   refuse_captured_host_work();
+  if (!plan_->policy.measures) find_faults_of_gpus(peers && peers->have_tables);
   const bool has_tables = !tables_.empty() || (peers && peers->have_tables);
   return host_decider_.emplace(*plan_, executors_, *this, peers, has_tables);
 }
 
 /// Whether a GPU may decide alone. Then nothing else may need the verdict: no other executor, and
 /// no counter or rule on the host.
-bool Devices::gpu_can_decide(const Peers* peers, bool keeps_status) const {
+bool Devices::gpu_can_decide(const Peers* peers) const {
   return gpus_used_ == 1 && executors_.size() == 1 && !has_writes() &&
          !plan_->rule_that_needs_host &&
-         !(peers && (peers->have_tables || !peers->add_up_on_device)) &&
-         (plan_->device_status || !keeps_status);
+         !(peers && (peers->have_tables || !peers->add_up_on_device));
+}
+
+/// Null if the host must decide. A graph cannot have the running norm, as the host reads it at the
+/// end of the step.
+plan::Decider* Devices::leave_to_gpu(RunningPart& part) {
+  const Peers* const ranks = part.ranks.add_up ? &part.ranks : nullptr;
+  if (!gpu_can_decide(ranks)) return nullptr;
+  cuda::Executor& gpu = *gpus_[0];
+  if ((ranks && !gpu.holds(part.shared_sums)) || cuda::runtime().capturing(gpu.queue())) {
+    return nullptr;
+  }
+  cuda::StreamDecider& decider = stream_decider_.emplace(gpu, ranks, part.shared_sums);
+  decider.clip_by(part.norm.begin_turn(gpu.queue()), part.id);
+  part.is_left_to_gpu = true;
+  return &decider;
+}
+
+/// A GPU skips its share of a step if it finds a bad value. If the step writes elsewhere too, the
+/// host must therefore learn of that first. With a norm it does so anyway.
+///
+/// A rule with work on the host is spared the wait unless the GPU holds settings or sparse rows.
+/// The operators never wait for this, as Paddle keeps their powers on the host and its rate on the
+/// GPU in every step.
+void Devices::find_faults_of_gpus(bool peers_have_tables) {
+  const bool is_spread = executors_.size() - matrices_used_ > 1 || peers_have_tables;
+  const bool works_on_host = matrices_used_ > 0 || plan_->rule_that_needs_host;
+  if (is_spread) refuse_capture({"the step"}, "is on several devices");
+  for (const auto& gpu : gpus()) {
+    if (is_spread || (works_on_host && gpu->has_unchecked_values())) gpu->raise_any_fault();
+  }
 }
 
 void Devices::finish() noexcept {

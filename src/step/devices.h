@@ -9,12 +9,22 @@
 
 #include "cpu/executor.h"
 #include "cuda/executor.h"
+#include "cuda/roaming.h"
 #include "step/host_decider.h"
 
 namespace stepwell::stepping {
 
 /// The stream that `context` gives for a GPU.
 cuda::Queue queue_of(const base::Call& call, const Context& context, int device);
+
+/// What a GPU needs to decide one tensor's part of a step inside backward by itself.
+struct RunningPart {
+  cuda::RoamingMemory& norm;  // A plan::RunningNorm. The caller ends any turn that the step begins.
+  std::uint32_t id;
+  const Peers& ranks;
+  plan::Number shared_sums;     // See BackwardStep::share_sums_in().
+  bool is_left_to_gpu = false;  // The step sets it. That GPU then also records the tensor's sum.
+};
 
 class Devices final : public plan::HostNumbers {
  public:
@@ -27,7 +37,7 @@ class Devices final : public plan::HostNumbers {
                                         std::span<plan::Executor* const> matrices);
 
   /// `keeps_status` says whether the caller needs the status to be current somewhere.
-  plan::Decider& choose_decider(const Peers* peers, bool keeps_status);
+  plan::Decider& choose_decider(const Peers* peers, bool keeps_status, RunningPart* running);
 
   void finish() noexcept;
 
@@ -41,7 +51,9 @@ class Devices final : public plan::HostNumbers {
   std::span<const std::unique_ptr<cuda::Executor>> gpus() const {
     return std::span(gpus_).first(gpus_used_);
   }
-  bool gpu_can_decide(const Peers* peers, bool keeps_status) const;
+  bool gpu_can_decide(const Peers* peers) const;
+  plan::Decider* leave_to_gpu(RunningPart& part);
+  void find_faults_of_gpus(bool peers_have_tables);
   void refuse_capture(base::Label label, const char* what) const;
   void refuse_captured_host_work() const;
 
@@ -53,6 +65,7 @@ class Devices final : public plan::HostNumbers {
   cuda::Reports reports_;
   std::vector<std::unique_ptr<cuda::Executor>> gpus_;
   std::size_t gpus_used_ = 0;
+  std::size_t matrices_used_ = 0;  // Among `executors_`.
   std::vector<plan::Executor*> executors_;
   std::optional<HostDecider> host_decider_;
   std::optional<cuda::StreamDecider> stream_decider_;

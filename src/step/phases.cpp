@@ -18,7 +18,8 @@ void run_step(const base::Call& call, const Binder& binder, const Context& conte
   resources.begin(call, context);
   binder.bind(resources);
   const std::span<plan::Executor* const> executors = devices.bind(parties.tables, parties.matrices);
-  plan::Decider& decider = devices.choose_decider(parties.peers, status != nullptr);
+  plan::Decider& decider =
+      devices.choose_decider(parties.peers, status != nullptr, parties.running);
 
   // Measure: read the gradients for the norm, on every executor and then over all processes.
   decider.measure();

@@ -23,10 +23,16 @@ struct Parties {
   const Peers* peers = nullptr;
   /// It gets the outcome, or is marked as torn if the apply phase throws.
   StepStatus* status = nullptr;
+  RunningPart* running = nullptr;
 };
 
 /// If a phase before the last throws, nothing has been written.
 void run_step(const base::Call& call, const Binder& binder, const Context& context,
               const Parties& parties = {});
+
+/// stepwell::step(), which may be one part of a step inside backward.
+void step(std::span<const Parameter> parameters, std::span<const TableParameter> tables,
+          std::span<const Group> groups, const StepOptions& options, StepStatus& status,
+          const Context& context, RunningPart* running);
 
 }  // namespace stepwell::stepping

@@ -287,9 +287,9 @@ class StepBinder final : public Binder {
 }  // namespace
 }  // namespace stepping
 
-void step(std::span<const Parameter> parameters, std::span<const TableParameter> tables,
-          std::span<const Group> groups, const StepOptions& options, StepStatus& status,
-          const Context& context) {
+void stepping::step(std::span<const Parameter> parameters, std::span<const TableParameter> tables,
+                    std::span<const Group> groups, const StepOptions& options, StepStatus& status,
+                    const Context& context, RunningPart* running) {
   const base::Call call{"step", [&options](std::size_t id) {
                           return options.name_of ? options.name_of(id)
                                                  : base::join("parameter ", id);
@@ -305,7 +305,14 @@ void step(std::span<const Parameter> parameters, std::span<const TableParameter>
                      {.tables = tables,
                       .matrices = matrices,
                       .peers = options.peers.add_up ? &options.peers : nullptr,
-                      .status = &status});
+                      .status = &status,
+                      .running = running});
+}
+
+void step(std::span<const Parameter> parameters, std::span<const TableParameter> tables,
+          std::span<const Group> groups, const StepOptions& options, StepStatus& status,
+          const Context& context) {
+  stepping::step(parameters, tables, groups, options, status, context, nullptr);
 }
 
 void step(std::span<const Parameter> parameters, std::span<const Group> groups,

@@ -11,6 +11,7 @@ add_executable(stepwell_tests
   backward_step_test.cpp
   collection_test.cpp
   formats_test.cpp
+  gpu_backward_test.cpp
   gpu_bits_test.cpp
   gpu_checkpoint_test.cpp
   gpu_stream_test.cpp

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "cuda/mailbox.h"
+#include "cuda/resident.h"
 #include "gpu_support.h"
 
 namespace stepwell::test {
@@ -136,7 +137,7 @@ TEST_F(GpuStream, RefusesToCaptureWhatAReplayWouldMiss) {
   EXPECT_EQ(weight[0] + other[0], 2);
 }
 
-TEST_F(GpuStream, SeveralDevicesWaitOnlyForANorm) {
+TEST_F(GpuStream, SeveralDevicesShareANorm) {
   std::vector<float> weights(3), grads{2, 3, 6};
   const Device devices[] = {kGpu, {}, {DeviceType::cuda, 1}};
   Optimizer optimizer(rules::SGD{.lr = 1});
@@ -145,9 +146,7 @@ TEST_F(GpuStream, SeveralDevicesWaitOnlyForANorm) {
                   on(devices[i], std::span(grads).subspan(i, 1)));
   }
   void* const streams[] = {&weights, &grads};
-  const std::int64_t waits = simulator_waits();
   optimizer.step({.streams = streams});
-  EXPECT_EQ(simulator_waits(), waits);
   optimizer.options() = {.max_grad_norm = 1.75, .loss_scale = DynamicLossScale{2, 1}};
   optimizer.step({.streams = streams});
   optimizer.step({.streams = streams});
@@ -182,20 +181,51 @@ TEST_F(GpuStream, ABadValueSkipsTheStepAndIsRaisedOnce) {
   expect_fault("the weight of parameter 0 must be updated with factors that");
 }
 
-TEST_F(GpuStream, ABadValueStopsEveryDeviceThatSharesTheNorm) {
-  std::vector<float> weights{1, 1}, grads{1, 1};
-  std::vector<std::int64_t> rows{1};
-  Optimizer optimizer(rules::SGD{.lr = 1}, {.skip_nonfinite = true});
-  optimizer.add(on(kGpu, std::span(weights).first(1)),
-                RowSparse{on(kGpu, rows), on(kGpu, std::span(grads).first(1))});
-  optimizer.add(std::span(weights).last(1), std::span(grads).last(1));
-  EXPECT_THAT([&] { optimizer.step(); }, refuses("must name rows that the weight has, got 1"));
+TEST_F(GpuStream, ABadValueStopsEveryDeviceWithOrWithoutANorm) {
+  for (const bool takes_norm : {false, true}) {
+    for (const Device first : {Device{}, Device{DeviceType::cuda, 1}}) {
+      std::vector<float> weight{1}, other{1}, grad{1};
+      std::vector<std::int64_t> rows{1};
+      Optimizer optimizer(rules::SGD{.lr = 1}, {.skip_nonfinite = takes_norm});
+      optimizer.add(on(first, other), on(first, grad));
+      optimizer.add(on(kGpu, weight), RowSparse{on(kGpu, rows), on(kGpu, grad)});
+      EXPECT_THAT([&] { optimizer.step(); }, refuses("must name rows that the weight has, got 1"));
+      simulator_finish();
+      EXPECT_THAT((std::array{weight[0], other[0]}), ElementsAre(1, 1));
+      rows[0] = 0;
+      optimizer.step();
+      simulator_finish();
+      EXPECT_THAT((std::array{weight[0], other[0]}), ElementsAre(0, 0));
+    }
+  }
+}
+
+TEST_F(GpuStream, ABadRateOfOneGroupStopsTheMatricesOfAnother) {
+  std::vector<float> weight{1}, matrix{1}, grad{1}, lr{NAN};
+  Optimizer optimizer(Group{.rule = rules::SGD{}, .live = {.lr = on(kGpu, lr)}});
+  optimizer.add(on(kGpu, weight), on(kGpu, grad));
+  optimizer.add_group(Group{rules::Adafactor{}});
+  optimizer.add(on(kGpu, matrix), on(kGpu, grad), 1);
+  EXPECT_THAT([&] { optimizer.step(); }, refuses("lr of group 0 must be finite"));
   simulator_finish();
-  EXPECT_THAT(weights, ElementsAre(1, 1));
-  rows[0] = 0;
+  EXPECT_EQ(matrix[0], 1);
+
+  optimizer.group(0).live.lr = {};
+  const std::int64_t waits = simulator_waits();
   optimizer.step();
+  EXPECT_EQ(simulator_waits(), waits);
   simulator_finish();
-  EXPECT_THAT(weights, ElementsAre(0, 0));
+  EXPECT_LT(matrix[0], 1);
+}
+
+TEST_F(GpuStream, MemoryThatALaterStepDoesNotNeedGoesBack) {
+  cuda::ResidentMemory memory;
+  for (const std::size_t bytes : {32 << 20, 16 << 20, 4096}) {
+    memory.begin_turn({}, bytes);
+    memory.end_turn();
+    EXPECT_EQ(simulator_last_allocation(), bytes == 4096 ? bytes : 32 << 20);
+  }
+  simulator_finish();
 }
 
 /// One of several ranks that add up on their GPUs. They run one after the other, so each gets the

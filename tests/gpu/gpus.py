@@ -142,6 +142,10 @@ class SimulatedGpu(TorchFunctionMode):
             return result.as_subclass(OnGpu)
         return result
 
+    def _synchronize(self, _device=None):
+        self._reads += 1
+        self.finish()
+
     def _is_capturing(self):
         return self._capturing
 
@@ -153,6 +157,9 @@ class SimulatedGpu(TorchFunctionMode):
                 self,
                 mock.patch("torch.cuda.is_current_stream_capturing", self._is_capturing),
                 mock.patch("torch.cuda.is_initialized", return_value=True),
+                mock.patch("torch.cuda.device_count", return_value=1),
+                mock.patch("torch.cuda.memory_reserved", return_value=1),
+                mock.patch("torch.cuda.synchronize", self._synchronize),
                 mock.patch("torch.cuda.is_bf16_supported", return_value=False),
             ):
                 yield

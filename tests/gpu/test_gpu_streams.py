@@ -6,6 +6,7 @@ import importlib.util
 import unittest
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import gpus
 import torch
@@ -15,6 +16,7 @@ from twins import assert_same, everything, give_gradients, twins
 import stepwell
 from stepwell import ops, optim
 from stepwell.optim._control import Control
+from stepwell.optim._ranks import Peers
 
 
 def carried(optimizer):
@@ -165,6 +167,20 @@ class OnAnyGpu:
         with self.assertRaisesRegex(ValueError, "lr of group 0 must be finite"):
             captured.state_dict()
 
+    def test_a_graph_goes_on_from_loaded_masters(self):
+        for dtype, state_dtype in ((torch.bfloat16, torch.int8), (torch.float16, None)):
+            cpu, gpu = twins((300,), dtype=dtype)
+            give_gradients(cpu, gpu)
+            pair = [optim.AdamW(ps, state_dtype=state_dtype, ema_decay=0.5) for ps in (cpu, gpu)]
+            for optimizer in pair:
+                optimizer.step()
+            replay, weights = self.gpu.capture(pair[1].step), {"0": torch.randn(300)}
+            for optimizer, params in zip(pair, (cpu, gpu), strict=True):
+                optimizer.load_master_state_dict(torch.nn.ParameterList(params), weights)
+            pair[0].step()
+            replay()
+            assert_same(everything(pair[1]), everything(pair[0]))
+
     def test_a_load_ends_a_run_of_skips(self):
         optimizer, replay = self.after_five_skipped_replays()
         saved = optimizer.state_dict()
@@ -190,6 +206,16 @@ class OnAnyGpu:
                 later()
         assert_same(gpu, cpu)
         assert optimizer.state[gpu[0]]["step"].item() == 0
+
+    def test_a_bad_value_stops_the_weights_on_the_cpu_too(self):
+        cpu, gpu = twins((3,))
+        give_gradients(cpu, gpu)
+        lr = torch.tensor(0.1).cuda()
+        optimizer = optim.SGD([{"params": cpu}, {"params": gpu, "lr": lr}])
+        lr.fill_(torch.nan)
+        with self.assertRaisesRegex(ValueError, "lr of group 1 must be finite, got nan"):
+            optimizer.step()
+        assert_same(gpu, cpu)
 
     def test_what_gradscaler_leaves_is_read_on_the_gpu(self):
         _, (p,) = twins((3,))
@@ -220,6 +246,59 @@ class Simulated(OnAnyGpu, gpus.OnSimulatedGpu):
         self.addCleanup(setattr, self.gpu, "stream", 0)
         optim.SGD(gpu).step()
         assert self.gpu.library.simulator_last_stream() == 1234
+
+    def backward(self, params, grads):
+        """Calls the hooks as autograd would, each on a stream of its own."""
+        self.addCleanup(setattr, self.gpu, "stream", 0)
+        for stream, (param, grad) in enumerate(zip(params, grads, strict=True), 1):
+            param.grad, self.gpu.stream = grad, stream
+            (hook,) = param._post_accumulate_grad_hooks.values()
+            with mock.patch("stepwell.optim._used_gradient.like", torch.zeros_like):
+                hook(param)
+            yield stream
+
+    def test_inside_backward_even_a_small_gradient_is_used_on_its_own_stream(self):
+        cpu, gpu = twins((3,), (5,))
+        optimizer = optim.SGD(gpu, lr=1.0, in_backward=True)
+        for stream in self.backward(gpu, [torch.ones_like(p) for p in gpu]):
+            assert self.gpu.library.simulator_last_stream() == stream
+        optimizer.step()
+        assert_same(gpu, [p - 1 for p in cpu])
+
+    def test_inside_backward_a_trainers_norm_is_waited_for_once(self):
+        _, gpu = twins((3,), (5,), (8,))
+        optimizer = optim.SGD(gpu, in_backward=True)
+        grads, waits = [torch.ones_like(p) for p in gpu], self.gpu.library.simulator_waits()
+        with Control(optimizer).released(None), self.gpu.no_waiting():
+            list(self.backward(gpu, grads))
+        optimizer.step()
+        assert self.gpu.library.simulator_waits() == waits + 1
+        assert optimizer.grad_norm.item() == 4
+
+    def test_inside_backward_ranks_add_up_the_norm_on_the_gpu(self):
+        _, gpu = twins((3,), (5,))
+        optimizer = optim.SGD(gpu, max_grad_norm=1.0, in_backward=True)
+        ranks = mock.Mock(
+            has_tables=False, add_up=lambda sums: sums.mul_(2), adds_to_norm=lambda _: True
+        )
+        grads = [torch.ones_like(p) for p in gpu]
+        with mock.patch.object(Peers, "of_dtensors", return_value=ranks), self.gpu.no_waiting():
+            list(self.backward(gpu, grads))
+        optimizer.step()
+        assert optimizer.grad_norm.item() == 4
+
+    def test_inside_backward_a_skip_for_a_bad_value_cannot_be_saved_unawares(self):
+        _, gpu = twins((3,))
+        optimizer = optim.SGD(gpu, lr=(lr := torch.tensor(0.1).cuda()), in_backward=True)
+        list(self.backward(gpu, [torch.ones_like(gpu[0])]))
+        optimizer.step()
+        with self.assertRaisesRegex(AssertionError, "the host waited"), self.gpu.no_waiting():
+            optimizer.state_dict()
+        lr.fill_(torch.nan)
+        with self.assertRaisesRegex(ValueError, "lr of group 0 must be finite"):
+            list(self.backward(gpu, [torch.ones_like(gpu[0])]))
+            optimizer.step()
+            optimizer.state_dict()
 
 
 class Real(OnAnyGpu, gpus.OnRealGpu):

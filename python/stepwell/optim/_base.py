@@ -128,6 +128,8 @@ class Optimizer(_Torch):
         As in PyTorch, dense weights have that only with `fused=True`: it breaks Lightning's
         clipping and Accelerate's notice of skips.
         """
+        if scaler := _torch_private.asking_grad_scaler():
+            self._driver.check_scaler(self.param_groups, _torch_private.device_of_scale(scaler))
         return bool(self.defaults.get("fused"))
 
     @overload

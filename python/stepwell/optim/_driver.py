@@ -111,6 +111,17 @@ class Driver:
             if call.has_made_state:
                 self._parts.masters.state_has_changed()
 
+    def check_scaler(self, groups: list[Group], device: torch.device) -> None:
+        """Before a GradScaler, whose scale is on `device`, unscales the gradients."""
+        on_cpu = (p for group in groups for p in group["params"] if p.is_cpu)
+        if device.type == "cuda" and any(
+            not _tables.is_handle(p) and p.grad is not None for p in on_cpu
+        ):
+            raise RuntimeError(
+                "GradScaler would unscale gradients on the CPU before its scale has arrived from "
+                "the GPU; pass loss_scale=DynamicLossScale() to the optimizer in its place"
+            )
+
     # The rest matters only to a step inside backward.
 
     def follow(self, groups: list[Group]) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from stepwell import _native
+from stepwell._tensors import wait_for_gpus
 from stepwell.optim._alarms import Alarms, LossScaling
 from stepwell.optim._contents import Contents
 from stepwell.optim._graphs import Captures
@@ -42,10 +43,13 @@ class Parts:
         self.masters.state_has_changed(has_placeholders=True)
 
     def fetch_status(self, groups: list[Group]) -> None:
-        """Waits for a GPU that holds the status, and raises what that GPU has found wrong."""
+        """Waits for the GPUs, and raises what one has found wrong."""
         if self.status.on_device is not None:
             self.status.follow(groups)
             self.stepper.fetch_status(self.status)
+        elif any(p.is_cuda for group in groups for p in group["params"]):  # As inside backward.
+            wait_for_gpus()
+            self.stepper.raise_gpu_fault()
 
     def put_numbers_into(self, state_dict: dict[str, Any], groups: list[Group]) -> None:
         """The groups may hold views of a status on a GPU, which a saved copy must not."""

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from stepwell import _torch_private
 from stepwell.optim._control import Control
 from stepwell.trainers._mixins import Mixin
 
@@ -27,7 +28,7 @@ class ScalerMixin(Mixin):
             return super().step(optimizer, *arguments, **keywords)
         if control.option("skip_nonfinite") is False:
             raise ValueError("step: skip_nonfinite must be on, as a GradScaler overflows by design")
-        optimizer, device = control.optimizer, control.params[0].device
+        optimizer, device = control.optimizer, _torch_private.device_of_scale(self)
         one = torch.ones((), dtype=torch.float32, device=device)
         optimizer.grad_scale = self.scale(one)
         try:

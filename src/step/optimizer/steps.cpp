@@ -55,7 +55,7 @@ bool Optimizer::update(std::size_t parameter, const Gradient& grad, const Contex
   if (!self.begun) {
     self.require_train_mode(call);
     fetch_status(context);
-    self.status.on_device = {};  // The host decides for each tensor.
+    self.status.on_device = {};  // Such a step ends on the host.
     std::vector<double> squares;
     std::vector<std::int64_t> sizes;
     for (const stepping::Member& member : self.members) {
