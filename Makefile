@@ -16,7 +16,7 @@ PACKAGED_FILES = CMakeLists.txt pyproject.toml $(shell find bindings cmake inclu
 
 .PHONY: demo test test-cpp test-python test-install sanitize threads fuzz lint format bench chart
 .PHONY: test-recipes checkpoint-matrix portable test-clang test-aarch64 test-no-avx run-clang run-aarch64
-.PHONY: test-quick gpu-check tools library install install-wheel wheel googletest clang cross-tools
+.PHONY: test-oldest test-quick gpu-check tools library install install-wheel wheel googletest clang cross-tools
 
 demo: install
 	$(VENV)/bin/python examples/demo.py $(if $(TEXT),"$(TEXT)")
@@ -84,6 +84,15 @@ test-quick: $(PACKAGE) test-cpp $(VENV)/.group-test
 
 test-recipes: $(PACKAGE) $(VENV)/.group-test $(VENV)/.group-recipes
 	HF_HUB_OFFLINE=1 $(VENV)/bin/python -m pytest $(addprefix tests/python/trainers/test_,deepspeed.py recipes.py)
+
+# The oldest PyTorch that pyproject.toml allows, in an environment of its own.
+OLDEST_TORCH = $(shell sed -n 's/^torch = \["torch>=\(.*\)"\]/torch==\1/p' pyproject.toml)
+OLDEST := $(CURDIR)/build/oldest
+test-oldest: wheel test-cpp
+	$(PYTHON) -m venv $(OLDEST)
+	$(PIP) --python $(OLDEST) install --group test '$(OLDEST_TORCH)'
+	$(PIP) --python $(OLDEST) install --no-deps --force-reinstall dist/stepwell-*.whl
+	OMP_WAIT_POLICY=passive $(OLDEST)/bin/python -m pytest -n 2 --dist loadfile
 
 checkpoint-matrix: $(PACKAGE) $(VENV)/.group-test
 	OMP_NUM_THREADS=1 $(VENV)/bin/python tests/python/checkpoint_matrix.py

@@ -30,14 +30,24 @@ _SPARSE_ADAM = peers.Peer(
 )
 
 
+def _pytorchs(name: str) -> peers.Peer:
+    kind = getattr(torch.optim, name)
+    return peers.Peer(
+        f"PyTorch {name}",
+        "torch",
+        lambda workload: kind(make_parameters(workload, torch.float32)).step,
+    )
+
+
 class Case(NamedTuple):
     workload: str
     label: str
-    options: dict[str, Any]  # Of our optimizer, which is SGD if there is a momentum, else AdamW.
+    options: dict[str, Any]
     peer: peers.Peer = peers.FUSED_ADAMW
     dtype: torch.dtype = torch.float32
     target: float | None = None  # For the peer's time over ours.
     grad_dtype: torch.dtype | None = None
+    rule: str = "AdamW"
 
     @property
     def title(self) -> str:
@@ -66,8 +76,11 @@ CASES = [
     Case("gpt2", "bf16, master, clipping", _CLIP, peers.MASTERS, _BF16, target=2),
     Case("gpt2", "bf16, no master, 8-bit moments", _NO_MASTER | _8_BIT, dtype=_BF16, target=2),
     Case("tiny", "AdamW", {}, target=5),
+    Case("gpt2", "Adafactor", {}, _pytorchs("Adafactor"), target=4, rule="Adafactor"),
     Case("10 x gpt2", "AdamW", {}, target=1.1),
-    Case("gpt2", "SGD with momentum", {"momentum": 0.9}, peers.FUSED_SGD),
+    Case("gpt2 matrices", "Muon", {}, _pytorchs("Muon"), rule="Muon"),
+    Case("LoRA", "Muon", {}, _pytorchs("Muon"), rule="Muon"),
+    Case("gpt2", "SGD with momentum", {"momentum": 0.9}, peers.FUSED_SGD, rule="SGD"),
     Case("gpt2", "bf16, no master, bf16 moments", _NO_MASTER | _BF16_STATE, dtype=_BF16),
     Case("gpt2", "fp32, 8-bit moments", _8_BIT),
     Case("gpt2", "bf16, master, 8-bit moments", _8_BIT, dtype=_BF16),
@@ -98,12 +111,12 @@ def row(case: Case, seconds: float, device: str) -> str:
     """Measures one case. The CPU as `device` serves only to try this code out."""
     with torch.device(device):
         params, theirs = case.parameters(), _in_a_row(case.peer.build(case.workload), device)
-    optimizer = (optim.SGD if "momentum" in case.options else optim.AdamW)(params, **case.options)
+    optimizer = getattr(optim, case.rule)(params, **case.options)
     ours = _in_a_row(optimizer.step, device)
     result = compare(ours, theirs, seconds)
 
     share = goal = ""
-    if "gpt2" in case.workload:  # Memory does not bound the others.
+    if "gpt2" in case.workload and case.rule in ("AdamW", "SGD"):  # One pass, bound by memory.
         source, target = torch.zeros(2, _COPIED_BYTES, dtype=torch.uint8, device=device)
         copy = compare(ours, _in_a_row(lambda: target.copy_(source), device), seconds)
         # A step reads and writes weights and state. It reads gradients once, or twice with a norm.

@@ -22,6 +22,11 @@ HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[1]
 KIT, BUILD, SITE = ROOT / "build/gpu-kit", ROOT / "build/gpu/cmake", ROOT / "build/gpu/site"
 PYTHON = sys.executable
+HEADERS = (
+    "nlohmann_json/include",
+    "tvm_ffi/include/dlpack",
+    "pyarrow/include/arrow/vendored/xxhash",
+)
 
 
 class Stage(NamedTuple):
@@ -37,6 +42,8 @@ STAGES = {
     "bench": Stage(180, 40, is_parallel=False),
     "streams": Stage(60, 40),
     "training": Stage(90, 70),
+    "jobs": Stage(90, 70),
+    "memory": Stage(20, 20, is_parallel=False),
     "sanitizers": Stage(180, 120),
 }
 # For each tool of compute-sanitizer, the tests that reach what it looks for.
@@ -51,21 +58,26 @@ SANITIZED = {
         "operators",
         "average",
         "muon",
+        "adafactor",
+        "spike",
     ),
-    "racecheck": ("combined", "muon"),
-    "synccheck": ("combined", "sparse_rows"),
+    "racecheck": ("combined", "muon", "adafactor"),
+    "synccheck": ("combined", "sparse_rows", "spike"),
 }
+
+
+def requirements():
+    listed = re.search(r"(?ms)^requires = \[(.*?)\]", (ROOT / "pyproject.toml").read_text())
+    return [name for name in re.findall('"(.*?)"', listed[1]) if "scikit-build" not in name]
 
 
 def gather():
     """Puts the build's requirements into KIT. None of what it keeps depends on the platform."""
-    listed = re.search(r"^requires = \[(.*)\]", (ROOT / "pyproject.toml").read_text(), re.MULTILINE)
-    wanted = [name for name in re.findall('"(.*?)"', listed[1]) if "scikit-build" not in name]
     with tempfile.TemporaryDirectory() as folder:
         install = [PYTHON, "-m", "pip", "install", "--quiet", "--no-deps", "--no-compile"]
-        subprocess.run([*install, "--target", folder, *wanted], check=True)
+        subprocess.run([*install, "--target", folder, *requirements()], check=True)
         shutil.rmtree(KIT, ignore_errors=True)
-        for part in ("nanobind", "nlohmann_json/include", "tvm_ffi/include/dlpack"):
+        for part in ("nanobind", *HEADERS):
             shutil.copytree(Path(folder, part), KIT / part)
     size = sum(file.stat().st_size for file in KIT.rglob("*") if file.is_file())
     print(f"Take {KIT.relative_to(ROOT)} ({size / 2**20:.1f} MiB) along with the sources.")
@@ -111,7 +123,8 @@ def build_cases(rehearse):
 
 
 def test_cases(stage, rehearse):
-    kind = "Real" if not rehearse else "Rehearsed" if stage == "training" else "Simulated"
+    stand_in = {"training": "Rehearsed", "jobs": "Rehearsed", "memory": "Real"}  # The last skips.
+    kind = stand_in.get(stage, "Simulated") if rehearse else "Real"
     module = f"test_gpu_{stage}"
     names = printed_by(
         f"import unittest, {module} as tests\n"

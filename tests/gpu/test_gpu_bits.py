@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+from unittest import mock
 
 import gpus
 import torch
@@ -10,6 +11,7 @@ from twins import assert_same, everything, give_gradients, twins
 
 import stepwell
 from stepwell import ops, optim
+from stepwell.optim._matrices import MatrixWorker
 
 RULES = [
     (optim.SGD, {"lr": 0.05, "weight_decay": 0.1}),
@@ -188,6 +190,47 @@ class OnAnyGpu:
                 )
                 expected, found = pair[0].master_weight(p), pair[1].master_weight(q).cpu()
                 assert (found - expected).norm() < 0.1 * (expected - start).norm()
+
+    def test_muon_in_bf16(self):
+        """Only matrices whose sides are both above 64 take that path."""
+        cpu, gpu = twins((72, 130), (72, 130), (130, 65))
+        starts, dtypes = [p.detach().clone() for p in cpu], set()
+        give_gradients(cpu, gpu)
+        optim.Muon(cpu, lr=0.1, weight_decay=0).step()
+
+        def multiply(out, *rest, real=MatrixWorker.multiply):
+            dtypes.add(out.dtype)
+            real(out, *rest)
+
+        with (
+            mock.patch("torch.cuda.is_bf16_supported", return_value=True),
+            mock.patch.object(MatrixWorker, "multiply", staticmethod(multiply)),
+        ):
+            optim.Muon(gpu, lr=0.1, weight_decay=0).step()
+        assert dtypes == {torch.bfloat16}
+        for start, p, q in zip(starts, cpu, gpu, strict=True):
+            assert (q.cpu() - p).norm() < 0.1 * (p - start).norm()
+
+    def test_adafactor_up_to_the_order_of_its_sums(self):
+        for dtype in (torch.float32, torch.bfloat16):
+            cpu, gpu = twins((7,), (130, 67), (3, 40, 9), (2000 // self.scale, 300), dtype=dtype)
+            pair = [optim.Adafactor(params, skip_nonfinite=True) for params in (cpu, gpu)]
+            for fill in (None, torch.nan, None):
+                give_gradients(cpu, gpu, fill)
+                for optimizer in pair:
+                    optimizer.step()
+            assert_same(map(pair[1].master_weight, gpu), map(pair[0].master_weight, cpu), 1e-5)
+
+    def test_8_bit_moments_around_a_spike(self):
+        """A warp leaves its short path if any of its blocks has an element to cut down."""
+        cpu, gpu = twins((9000,), dtype=torch.bfloat16)
+        pair = [optim.AdamW(params, state_dtype=torch.int8) for params in (cpu, gpu)]
+        for spike in (1.0, 1e4, 1e15, 1.0):
+            give_gradients(cpu, gpu)
+            for param, optimizer in zip(cpu + gpu, pair, strict=True):
+                param.grad[::3001].fill_(spike)
+                optimizer.step()
+        assert_same(everything(pair[1]), everything(pair[0]))
 
     def test_resuming_is_exact_and_crosses_devices_and_encodings(self):
         cpu, gpu = twins((300,), dtype=torch.bfloat16)

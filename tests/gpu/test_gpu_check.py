@@ -83,6 +83,11 @@ class Check(unittest.TestCase):
         found = self.run_check(build_cases=[Case("first", ["false"]), Case("second", ["true"])])
         assert found == (1, ["build: 1 failed"])
 
+    def test_the_kit_has_a_part_of_each_requirement_of_the_build(self):
+        names = {re.split("[<=>]", each)[0] for each in check.requirements()}
+        kept = {"nanobind", *(part.split("/")[0].replace("_", "-") for part in check.HEADERS)}
+        assert {name.removeprefix("apache-") for name in names} == kept
+
     def test_the_sanitizers_name_tests_that_exist(self):
         names = " ".join(unittest.TestLoader().getTestCaseNames(test_gpu_bits.Real))
         assert [

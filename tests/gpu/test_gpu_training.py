@@ -1,16 +1,14 @@
 """Whole training loops on a GPU. Without one, they are rehearsed on the CPU."""
 
-import contextlib
 import copy
 import importlib.util
-import os
+import itertools
 import tempfile
 import unittest
-from unittest import mock
+from contextlib import nullcontext
 
 import gpus
 import torch
-import torch.distributed as dist
 from twins import assert_same
 
 import stepwell
@@ -110,22 +108,41 @@ class OnAnyGpu:
             iterate(reference, ordinary)
         assert_same(model.parameters(), reference.parameters(), 1e-4)
 
-    def test_muon_follows_pytorchs(self):
-        (model, reference), inputs = self.two_models(width=100), self.batch()
-        start = copy.deepcopy(model)
-        for module, library in ((model, optim), (reference, torch.optim)):
-            optimizer = library.Muon([module[0].weight, module[2].weight], lr=0.02)
-            torch.manual_seed(1)
-            for _ in range(3):
-                module.zero_grad()
-                module(torch.cat([self.batch() for _ in range(16)])).sub(
-                    inputs[0]
-                ).square().mean().backward()
+    def test_the_running_norm_clips_as_on_the_cpu_and_backward_never_waits(self):
+        (model, reference), inputs = self.two_models(), self.batch()
+        norms = []
+        for module, batch in ((reference.cpu(), inputs.cpu()), (model, inputs)):
+            optimizer = optim.SGD(module.parameters(), lr=1.0, max_grad_norm=0.01, in_backward=True)
+            for step in range(4):
+                loss = module(batch).square().mean()
+                with self.gpu.no_waiting() if step == 3 and module is model else nullcontext():
+                    loss.backward()
                 optimizer.step()
-        for layer in (0, 2):
-            expected = reference[layer].weight
-            error, moved = model[layer].weight - expected, start[layer].weight - expected
-            assert error.norm() < 0.1 * moved.norm()
+            norms.append(optimizer.grad_norm)
+        assert_same([*model.parameters(), norms[1]], [*reference.parameters(), norms[0]], 1e-5)
+
+    def test_gradscaler_is_refused_before_a_step_inside_backward(self):
+        (model, start), scaler = self.two_models(), torch.amp.GradScaler(self.gpu.device)
+        optimizer = optim.SGD(model.parameters(), in_backward=True)
+        scaler.scale(model(self.batch()).sum()).backward()
+        with self.assertRaisesRegex(RuntimeError, "GradScaler, pass loss_scale"):
+            scaler.step(optimizer)
+        assert_same(model.parameters(), start.parameters())
+        (model(self.batch()).sum() * 2).backward()  # Its gradients wait on the host.
+        optimizer.step()
+        assert not model[0].bias.equal(start[0].bias)
+
+    def test_muon_and_adafactor_follow_pytorchs(self):
+        """Muon works in fp32 if a side is 64 or less, and else in bf16."""
+        for name, shape in itertools.product(("Muon", "Adafactor"), ((32, 100), (200, 96))):
+            start = torch.randn(shape).to(self.gpu.device)
+            found, expected = (torch.nn.Parameter(start.clone()) for _ in range(2))
+            pair = getattr(optim, name)([found]), getattr(torch.optim, name)([expected])
+            for _ in range(3):
+                found.grad = expected.grad = torch.randn_like(start)
+                for optimizer in pair:
+                    optimizer.step()
+            assert (found - expected).norm() < 0.1 * (expected - start).norm()
 
     def test_a_table_on_the_host_and_a_model_share_one_step(self):
         results = []
@@ -144,20 +161,6 @@ class OnAnyGpu:
                 optimizer.step()
             results.append([*head.parameters(), torch.from_numpy(table.table.lookup([5, 6]))])
         assert_same(*results, 1e-4)
-
-    def test_a_process_group_adds_up_the_norm_without_waiting(self):
-        loopback = {"NCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
-        with mock.patch.dict(os.environ, loopback), contextlib.ExitStack() as stack:
-            dist.init_process_group(self.gpu.backend, store=dist.HashStore(), rank=0, world_size=1)
-            stack.callback(dist.destroy_process_group)
-            models, inputs = self.two_models(), self.batch()
-            for model, group in zip(models, (None, dist.group.WORLD), strict=True):
-                optimizer = optim.AdamW(model.parameters(), max_grad_norm=0.1, process_group=group)
-                model(inputs).square().mean().backward()
-                optimizer.step()
-                with self.gpu.no_waiting():
-                    optimizer.step()
-            assert_same(models[1].parameters(), models[0].parameters())
 
     def losses_under_transformers(self, attached, **arguments):
         import transformers
@@ -202,7 +205,46 @@ class Rehearsed(OnAnyGpu, gpus.OnCpu):
     pass
 
 
+class SlowBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        torch.cuda._sleep(3 * 10**8)
+        return grad.clone()
+
+
 class Real(OnAnyGpu, gpus.OnRealGpu):
+    def test_a_step_inside_backward_follows_each_branch_onto_its_stream(self):
+        for options in ({}, {"skip_nonfinite": True}):
+            params = [torch.nn.Parameter(torch.zeros(n, device="cuda")) for n in (2**19, 8)]
+            optimizer = optim.SGD(params, lr=1.0, in_backward=True, **options)
+            side = torch.cuda.Stream()
+            for factor in (1, 2, 4, 8):
+                torch.cuda.synchronize()
+                loss = params[0].sum()
+                with torch.cuda.stream(side):
+                    slow = SlowBackward.apply(params[1] * factor).sum()
+                torch.cuda.current_stream().wait_stream(side)
+                (loss + slow).backward()
+                optimizer.step()
+            assert [param.unique().tolist() for param in params] == [[-4], [-15]]
+
+    def test_gradscaler_trains_a_table_on_the_host_while_the_gpu_is_busy(self):
+        table = stepwell.nn.Embedding(1, init=stepwell.init.Constant(0))
+        bias = torch.nn.Parameter(torch.zeros(1, device="cuda"))
+        optimizer = optim.SGD([*table.parameters(), bias], lr=0.5)
+        scaler = torch.amp.GradScaler("cuda", init_scale=2.0, growth_interval=1)
+        for _ in range(6):
+            optimizer.zero_grad()
+            scaler.scale((table(torch.tensor([3])).cuda() + bias).sum()).backward()
+            torch.cuda._sleep(10**8)
+            scaler.step(optimizer)
+            scaler.update()
+        assert (table.table.lookup(3).item(), bias.item()) == (-3, -3)
+
     @needs("transformers")
     def test_transformers_in_fp16(self):
         self.follows_transformers_own_optimizer(0.1, fp16=True)

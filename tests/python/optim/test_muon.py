@@ -47,8 +47,8 @@ def error(found, expected):
 def direction(kind, grad, **settings):
     p = Parameter(torch.zeros_like(grad))
     p.grad = grad
-    kind([p], lr=1, momentum=0, adjust_lr_fn="spectral_unclamped", **settings).step()
-    return -p.detach() / math.sqrt(grad.shape[0] / grad[0].numel())
+    kind([p], lr=1, momentum=0, **settings).step()
+    return -p.detach() / math.sqrt(max(1, grad.shape[0] / grad[0].numel()))
 
 
 @pytest.fixture(autouse=True)
