@@ -51,7 +51,8 @@ def interruptibly(
 
     A signal that comes too late to stop the job is left pending. CPython 3.11 and later run its
     handler at the next function call or loop iteration, and not on a plain return. So where this
-    call is the last statement of a `save` method, the method returns normally first.
+    call is the last statement of a `save` method, the method returns normally first, if
+    it was called plainly: without `*args`, `functools.partial` or a debugger.
 
     For a job that all ranks run together, `on_all_ranks(work)` must run `work` on each, and raise
     on all if it raises on one. Only SIGINT stops such a job.

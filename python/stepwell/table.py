@@ -48,10 +48,14 @@ class Table(Rows):
         init: What a new row holds, from `stepwell.init`.
         seed: For new rows and for admission.
         min_count: How often a key must be pulled before it is admitted, and gets a row.
-        admit_probability: The chance of being admitted in each pull from then on.
-        max_rows: Past this many rows, those that have gone unseen the longest are evicted.
+        admit_probability: The chance of being admitted in each pull from then on. Paddle's
+            `probability_entry:q` is 1 - q.
+        max_rows: Past this many rows, a sixteenth are evicted, never the call's own: the oldest by
+            `evict`'s age, then those unseen for the most such rounds, then the least counted. Keys
+            without a row are limited in the same way, to twice as many.
         dtype: How weights and moments are stored: "float32", or "bfloat16" in half the memory.
-            Arrays pass in and out as float32 either way.
+            Arrays pass in and out as float32 either way. Updates of bfloat16 rows are rounded at
+            random, by the seed, the key and the number of updates; other writes to the nearest.
 
     Keys may have any shape, and their rows have that shape plus `(dim,)`. The table owns its rows:
     arrays are copied in and out. Any thread may call any method; each call is atomic and releases
@@ -118,7 +122,7 @@ class Table(Rows):
         self._native.push(keys, grads, _native.Duplicates[duplicates])
 
     def assign(self, keys: ArrayLike, rows: ArrayLike) -> None:
-        """Creates rows, or overwrites their weights and keeps their state."""
+        """Creates rows, or overwrites their weights and keeps their state. The last row wins."""
         keys = as_keys(keys)
         self._native.assign(keys, as_floats("rows", rows, (*keys.shape, self.dim)))
 
@@ -130,7 +134,7 @@ class Table(Rows):
         """Adds 1 to every key's age, and erases the keys that are then older than `unseen`.
 
         `pull` and `assign` reset a key's age to 0. Returns how many of the erased keys had a row.
-        It scans the table.
+        It scans the table. Paddle calls it `shrink(unseen + 1)`.
         """
         return self._native.evict(whole("unseen", unseen))
 

@@ -52,7 +52,8 @@ class EmbeddingBagCollection(TableModule):
     """All of a model's id features in one module: a bag of ids for each, pooled side by side.
 
     It behaves as one `EmbeddingBag` for each feature would, but has one handle, and spreads the
-    work of all its tables over the threads.
+    work of all its tables over the threads. `state_dict()` and `deepcopy` copy one table after
+    another, so other threads must not step meanwhile.
 
     Args:
         features: By name, in the order of the output's columns: a `Feature`, or just its dim.
