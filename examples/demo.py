@@ -16,6 +16,7 @@ from tqdm import tqdm
 
 import stepwell
 from language_model import Transformer, batches, read_corpus
+from stepwell.optim import AdamW
 
 MODES = ("PyTorch fused", "Stepwell", "Stepwell, smallest")
 # Two sequences at a time, so that weights and state take most of the memory, as in fine-tuning.
@@ -34,8 +35,8 @@ def optimizer_for(mode: str, model: Transformer) -> torch.optim.Optimizer:
     if mode == "PyTorch fused":
         return torch.optim.AdamW(model.parameters(), LR, fused=True)
     if mode == "Stepwell":
-        return stepwell.optim.AdamW(model.parameters(), LR, max_grad_norm=MAX_GRAD_NORM)
-    return stepwell.optim.AdamW(
+        return AdamW(model.parameters(), LR, max_grad_norm=MAX_GRAD_NORM)
+    return AdamW(
         model.parameters(),
         LR,
         max_grad_norm=MAX_GRAD_NORM,

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from stepwell import _torch_private
 from stepwell._process_groups import has_several_ranks
+from stepwell._tensors import is_dtensor, local
 from stepwell.optim import _tables
 from stepwell.optim._control import Control
 from stepwell.optim._driver import ClipRequest
@@ -55,11 +56,11 @@ class _Deferred(ClipRequest):
 
     def watch(self) -> None:
         """Until the step, `.grad` is not what the caller expects, so nothing may use it unseen."""
-        params = (p for p in self._pending[0].params if not _tables.is_handle(p))
-        grads = [p.grad for p in params if p.grad is not None]
+        grads = [p.grad for p in self._pending[0].params if p.grad is not None]
         if not has_several_ranks() and any(map(_has_alias, grads)):
             self.settle()
             return
+        grads += [local(grad) for grad in grads if is_dtensor(grad)]
         self._watched = list(map(weakref.ref, grads))
         for grad in grads:
             grad._stepwell_request, grad.__class__ = self, _watched(grad.__class__)
@@ -99,7 +100,7 @@ class _Deferred(ClipRequest):
     def settle(self) -> None:
         self.before_step()
         control, clip_now, _ = self._pending
-        control.request = None
+        control.request = ClipRequest(math.inf)  # So a step that is not finite is still skipped.
         were_freed = self._versions and not _gradient_versions(control)
         self.done(torch.tensor(math.nan) if were_freed else clip_now())
 

@@ -8,10 +8,12 @@ import weakref
 import accelerate
 import pytest
 import torch
+from torch.distributed.fsdp import fully_shard
 
 import stepwell
 from attached import GradientWatch, overflow_at
 from helpers import assert_same, fragments, snapshot, through_a_file
+from ranks import on_ranks
 from stepwell import optim
 from stepwell.trainers import attach
 
@@ -148,6 +150,15 @@ def test_overflows_are_skipped_and_hold_the_schedule(clip):
         torch.testing.assert_close(run(optim, loss_scale=1024.0)[0], expected)
 
 
+@pytest.mark.parametrize("clip", [clip_all, clip_and_look, clip_then_read])
+def test_an_overflow_is_skipped_however_early_the_clipping_is_done(clip):
+    loop = Loop(optim, batches=1)
+    overflow_at(loop.model[0].weight, 2)
+    weights, logs = loop.run(clip, INPUTS[:3])
+    assert logs[:, 2].tolist() == [0, 1, 0]
+    assert all(weight.isfinite().all() for weight in weights.values())
+
+
 @pytest.mark.parametrize("scaler", [False, True])
 def test_only_the_step_reads_the_gradients(scaler):
     loop = Loop(optim, scaler)
@@ -212,6 +223,28 @@ def test_replacing_a_gradient_between_clipping_and_the_step_is_refused():
     loop.model[0].weight.grad = torch.ones(3, 4)
     with pytest.raises(RuntimeError, match="changed after the call to clip"):
         loop.optimizer.step()
+
+
+def test_a_tables_gradient_is_clipped_when_it_is_read():
+    accelerator, table = accelerate.Accelerator(cpu=True), stepwell.nn.Embedding(4)
+    attach(accelerator)
+    accelerator.prepare(optim.SGD(table.parameters()))
+    accelerator.backward(table(torch.tensor([1])).sum())
+    norm = clip_all(accelerator, table)
+    assert (table.handle.grad.norm().item(), norm.item()) == pytest.approx((0.1, 2))
+
+
+def read_a_shard_after_clipping(rank, world):
+    accelerator, model = accelerate.Accelerator(cpu=True), fully_shard(torch.nn.Linear(4, 1, False))
+    attach(accelerator)
+    accelerator.prepare_optimizer(optim.SGD(model.parameters()))
+    accelerator.backward(model(torch.ones(4)).sum())
+    clip_all(accelerator, model)
+    return model.weight.grad.to_local().norm().item()
+
+
+def test_a_shard_of_a_gradient_is_clipped_when_it_is_read():
+    assert on_ranks(1, read_a_shard_after_clipping) == [pytest.approx(0.1)]
 
 
 def test_save_state_resumes_exactly(tmp_path):
