@@ -94,14 +94,10 @@ struct Int8Row {
 
 template <class Row>
 void unpack(const std::byte* const* rows, std::int64_t count, std::int64_t dim, float* out) {
-  // Only the start of a long row is prefetched. The processor's own prefetcher follows the rest.
-  const std::int64_t bytes = Row::bytes(dim) < 512 ? Row::bytes(dim) : 512;
-  const std::int64_t ahead = bytes <= 128 ? 32 : 16;
-  const bool straddles = bytes % 64 != 0 && 64 % bytes != 0;
+  const RecordPrefetcher prefetch_row(Row::bytes(dim));
+  const std::int64_t ahead = prefetch_row.distance() / 2;
   const auto prefetch = [&](std::int64_t i) __attribute__((always_inline)) {
-    if (i >= count) return;
-    for (std::int64_t at = 0; at < bytes; at += 64) __builtin_prefetch(rows[i] + at);
-    if (straddles) __builtin_prefetch(rows[i] + bytes - 1);
+    if (i < count) prefetch_row(rows[i]);
   };
   for (std::int64_t i = 0; i < ahead; ++i) prefetch(i);
   for (std::int64_t i = 0; i < count; ++i, out += dim) {

@@ -68,7 +68,10 @@ void PageWriter::commit() {
 }
 
 MappedPages::MappedPages(const fs::path& path, std::uint64_t data_bytes)
-    : path_(path), data_bytes_(data_bytes), seed_(seed_of(path)) {
+    : path_(path),
+      data_bytes_(data_bytes),
+      seed_(seed_of(path)),
+      unchecked_pages_(pages_in(data_bytes)) {
   const io::File file(path, O_RDONLY);
   const std::uint64_t bytes = bytes_with_checksums(data_bytes);
   if (file.size() != bytes) {
@@ -87,6 +90,10 @@ void MappedPages::expect_random_reads() const {
   madvise(data_, bytes_with_checksums(data_bytes_), MADV_RANDOM);
 }
 
+void MappedPages::expect_to_read_all() const {
+  madvise(data_, bytes_with_checksums(data_bytes_), MADV_HUGEPAGE);
+}
+
 void MappedPages::read_ahead(std::uint64_t offset, std::uint64_t size) const {
   madvise(data_ + offset, size, MADV_WILLNEED);
 }
@@ -103,7 +110,8 @@ void MappedPages::check(std::uint64_t page) const {
     io::refuse(path_.string(), "it is damaged: the page at byte ", page * kPageBytes,
                " does not match its checksum");
   }
-  passed_[page / 64].fetch_or(std::uint64_t{1} << page % 64, std::memory_order_relaxed);
+  const std::uint64_t bit = std::uint64_t{1} << page % 64;
+  if (!(passed_[page / 64].fetch_or(bit, std::memory_order_relaxed) & bit)) --unchecked_pages_;
 }
 
 }  // namespace stepwell::store

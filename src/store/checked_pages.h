@@ -62,8 +62,21 @@ class MappedPages {
     return data_ + offset;
   }
 
+  /// Whether at() has already checked the page of each of these addresses.
+  STEPWELL_INLINE bool have_passed(const auto*... addresses) const {
+    const auto bit = [&](const void* address) __attribute__((always_inline)) {
+      const auto page =
+          static_cast<std::uint64_t>(static_cast<const std::byte*>(address) - data_) / kPageBytes;
+      return passed_[page / 64].load(std::memory_order_relaxed) >> page % 64 & 1;
+    };
+    return unchecked_pages_.load(std::memory_order_relaxed) == 0 || (bit(addresses) && ...);
+  }
+
   /// Makes a page fault read just its own page from the disk, and not its surroundings too.
   void expect_random_reads() const;
+
+  /// Makes it read a huge page, which is also mapped as one where the file system can.
+  void expect_to_read_all() const;
 
   /// Starts reading this data from the disk. `offset` must be a multiple of the system's page size.
   void read_ahead(std::uint64_t offset, std::uint64_t size) const;
@@ -79,6 +92,7 @@ class MappedPages {
   std::uint32_t seed_;
   std::byte* data_ = nullptr;
   std::unique_ptr<std::atomic<std::uint64_t>[]> passed_;  // A bit for each page.
+  mutable std::atomic<std::uint64_t> unchecked_pages_;
 };
 
 }  // namespace stepwell::store

@@ -19,7 +19,7 @@ namespace {
 using namespace table;
 namespace fs = std::filesystem;
 
-/// Each delta costs most lookups one more read, of its filter.
+/// Each delta is one more file to open and to map.
 constexpr std::size_t kMaxDeltas = 16;
 
 /// The hashes of the keys that a delta must list, ascending.

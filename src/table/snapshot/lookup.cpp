@@ -1,12 +1,11 @@
 // A snapshot's lookups. Keys go through in bursts: one loop finds their rows, and the next unpacks
-// those. Each prefetches some keys ahead, so that the cache misses overlap.
+// those.
 #include <algorithm>
 #include <numeric>
 
 #include "cpu/isa.h"
 #include "stepwell/internal/snapshot.h"
 #include "table/index/key_groups.h"
-#include "table/index/sharding.h"
 #include "table/pass/forward.h"
 #include "table/snapshot/export.h"
 
@@ -15,63 +14,7 @@ namespace {
 
 using namespace table;
 
-constexpr std::size_t kBurstKeys = 512;
-constexpr std::size_t kBucketsAhead = 32;
-
-using Link = SegmentChain::const_iterator;
-
-/// Goes back from `link` to the first segment that may list the hash, at the latest to the base.
-STEPWELL_INLINE Link skip_deltas(Link link, std::uint64_t hash) {
-  while ((*link)->is_delta() && !(*link)->may_list(hash)) --link;
-  return link;
-}
-
-/// skip_deltas() for a burst of hashes that all have one chain, from its newest delta. The filters
-/// are read one at a time and without branches, so that their cache misses overlap.
-void skip_deltas(const SegmentChain& chain, std::span<const std::uint64_t> hashes, Link* links) {
-  std::uint64_t bits[kBurstKeys];
-  std::uint32_t depths[kBurstKeys]{};
-  std::ranges::transform(hashes, bits, filter_bits);
-  for (std::uint32_t depth = 1; depth < chain.size(); ++depth) {
-    const MappedSegment& delta = *chain[depth];
-    for (std::size_t i = 0; i < hashes.size(); ++i) {
-      const std::uint32_t may_list = (~delta.filter_word(hashes[i]) & bits[i]) == 0;
-      depths[i] = std::max(depths[i], may_list * depth);
-    }
-  }
-  for (std::size_t i = 0; i < hashes.size(); ++i) links[i] = chain.begin() + depths[i];
-}
-
-/// Writes the address of each key's row, or that of `source.zeros`, for one burst of keys.
-void locate(const Export& source, Table::Keys keys, const std::byte** rows) {
-  const std::int64_t shards = std::ssize(source.shards);
-  std::uint64_t hashes[kBurstKeys];
-  Link links[kBurstKeys];
-  std::ranges::transform(keys, hashes, export_hash);
-  if (shards > 1) {
-    for (std::size_t i = 0; i < keys.size(); ++i) {
-      links[i] = skip_deltas(source.shards[shard_of(keys[i], shards)].end() - 1, hashes[i]);
-    }
-  } else if (source.deltas > 0) {
-    skip_deltas(source.shards[0], {hashes, keys.size()}, links);
-  } else {
-    std::fill_n(links, keys.size(), source.shards[0].begin());
-  }
-  for (std::size_t i = 0; i < std::min(kBucketsAhead, keys.size()); ++i) {
-    (*links[i])->prefetch(hashes[i]);
-  }
-  for (std::size_t i = 0; i < keys.size(); ++i) {
-    if (const std::size_t next = i + kBucketsAhead; next < keys.size()) {
-      (*links[next])->prefetch(hashes[next]);
-    }
-    MappedSegment::Answer answer;
-    for (Link link = links[i];; link = skip_deltas(link - 1, hashes[i])) {
-      answer = (*link)->find(hashes[i]);
-      if (answer.is_listed || !(*link)->is_delta()) break;
-    }
-    rows[i] = answer.row ? answer.row : source.zeros.data();
-  }
-}
+constexpr std::size_t kBurstKeys = Export::kBurstKeys;
 
 /// Writes the keys' rows to `out`, on the calling thread.
 void read_rows(const Export& source, Table::Keys keys, float* out) {
@@ -80,7 +23,7 @@ void read_rows(const Export& source, Table::Keys keys, float* out) {
   const std::byte* rows[kBurstKeys];
   while (!keys.empty()) {
     const Table::Keys burst = keys.first(std::min(kBurstKeys, keys.size()));
-    locate(source, burst, rows);
+    source.locate(burst, rows);
     loops.unpack(rows, std::ssize(burst), dim, out);
     keys = keys.subspan(burst.size());
     out += std::ssize(burst) * dim;
@@ -135,7 +78,7 @@ void Snapshot::contains(Keys keys, std::span<bool> out) const {
     const std::byte* rows[kBurstKeys];
     for (; begin < end; begin += kBurstKeys) {
       const Keys burst = keys.subspan(begin, std::min(kBurstKeys, end - begin));
-      locate(*source, burst, rows);
+      source->locate(burst, rows);
       for (std::size_t i = 0; i < burst.size(); ++i) {
         out[begin + i] = rows[i] != source->zeros.data();
       }

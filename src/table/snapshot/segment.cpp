@@ -15,9 +15,11 @@ MappedSegment::MappedSegment(const std::filesystem::path& folder, const SegmentI
     : info_(info),
       row_bytes_(row_bytes),
       layout_(info, row_bytes, is_delta),
-      pages_(folder / info.file, layout_.end) {
+      pages_(folder / info.file, layout_.end),
+      buckets_(reinterpret_cast<const SegmentBucket*>(pages_.unchecked(layout_.index))),
+      short_rows_(row_bytes <= store::kPageBytes ? info.rows : 0) {
   bucket(0);  // Notices at once a small file that is damaged, or another file under this name.
-  // The filter is small and every lookup reads it, so it is checked once and for all.
+  // The filter is small, so it is checked once and for all.
   if (is_delta) {
     filter_ = reinterpret_cast<const std::uint64_t*>(
         pages_.at(layout_.filter, layout_.end - layout_.filter));

@@ -4,6 +4,7 @@
 
 #include <cstdint>
 
+#include "base/bytes.h"
 #include "formats/random.h"
 #include "store/checked_pages.h"
 #include "table/snapshot/export_manifest.h"
@@ -13,6 +14,9 @@ namespace stepwell::table {
 /// A segment stores these in place of the keys. No two keys have the same, so key_of() undoes it.
 inline std::uint64_t export_hash(std::uint64_t key) { return format::mix(key); }
 std::uint64_t key_of(std::uint64_t hash);
+
+/// So the index takes 16 bytes a key, and about 1 key in 40 lies outside its home bucket.
+inline constexpr std::uint64_t kKeysPerHome = 4;
 
 /// The bucket at which the search for a hash starts. A larger hash never has an earlier one.
 inline std::uint64_t home_of(std::uint64_t hash, std::uint32_t homes) {
@@ -41,6 +45,7 @@ struct SegmentBucket {
   unsigned count_below(std::uint64_t hash) const {
     unsigned i = 4 * unsigned{hashes[3] < hash};
     i += 2 * unsigned{hashes[i + 1] < hash};
+    asm("" : "+r"(i));  // Or the compiler turns the step above into a branch.
     return i + unsigned{hashes[i] < hash};
   }
 };
@@ -78,15 +83,30 @@ class MappedSegment {
 
   /// For a delta: false if it surely does not list the hash. True for about 1 in 200 of the others.
   STEPWELL_INLINE bool may_list(std::uint64_t hash) const {
-    return (~filter_word(hash) & filter_bits(hash)) == 0;
+    return (~filter_[home_of(hash, info_.homes)] & filter_bits(hash)) == 0;
   }
 
-  STEPWELL_INLINE std::uint64_t filter_word(std::uint64_t hash) const {
-    return filter_[home_of(hash, info_.homes)];
+  void prefetch_filter(std::uint64_t hash) const {
+    __builtin_prefetch(filter_ + home_of(hash, info_.homes));
   }
 
-  STEPWELL_INLINE void prefetch(std::uint64_t hash) const {
-    __builtin_prefetch(pages_.unchecked(offset_of(home_of(hash, info_.homes))));
+  /// The hash's home bucket, which has not been checked.
+  STEPWELL_INLINE const SegmentBucket* home(std::uint64_t hash) const {
+    return buckets_ + home_of(hash, info_.homes);
+  }
+
+  /// The usual case of find(): the hash has a row in its home, and their pages have been checked
+  /// before. It returns null in any other case, and reads no other bucket.
+  STEPWELL_INLINE const std::byte* row_at_home(const SegmentBucket* home,
+                                               std::uint64_t hash) const {
+    const unsigned i = home->count_below(hash), place = home->place(i);
+    const std::uint64_t row = std::uint64_t{home->first_row} + place;
+    // With all entries below the hash, this is the bucket's last word, and its place is kUnused.
+    const auto found =
+        base::read_as<std::uint64_t>(reinterpret_cast<const std::byte*>(home) + 8 * i);
+    if (place >= SegmentBucket::kErased || row >= short_rows_ || found != hash) return nullptr;
+    const std::byte* const start = pages_.unchecked(row * row_bytes_);
+    return pages_.have_passed(home, start, start + row_bytes_ - 1) ? start : nullptr;
   }
 
   STEPWELL_INLINE Answer find(std::uint64_t hash) const {
@@ -100,7 +120,8 @@ class MappedSegment {
   }
 
   STEPWELL_INLINE const SegmentBucket& bucket(std::uint64_t b) const {
-    return *reinterpret_cast<const SegmentBucket*>(pages_.at(offset_of(b), 1));
+    return *reinterpret_cast<const SegmentBucket*>(
+        pages_.at(layout_.index + b * sizeof(SegmentBucket), 1));
   }
 
   STEPWELL_INLINE Answer answer(const SegmentBucket& found, unsigned i) const {
@@ -114,14 +135,12 @@ class MappedSegment {
   [[noreturn, gnu::cold]] void refuse(const char* cause) const;
 
  private:
-  std::uint64_t offset_of(std::uint64_t b) const {
-    return layout_.index + b * sizeof(SegmentBucket);
-  }
-
   SegmentInfo info_;
   std::uint64_t row_bytes_;
   SegmentLayout layout_;
   store::MappedPages pages_;
+  const SegmentBucket* buckets_;
+  std::uint64_t short_rows_;  // Its rows, or 0 if a row may lie on more than two pages.
   const std::uint64_t* filter_ = nullptr;
 };
 

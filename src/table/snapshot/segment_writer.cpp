@@ -9,9 +9,6 @@
 namespace stepwell::table {
 namespace {
 
-/// So the index takes 16 bytes a key, and about 1 key in 40 lies outside its home bucket.
-constexpr std::uint64_t kKeysPerHome = 4;
-
 /// Fills the buckets from items that come by ascending hash, and writes each when it is complete.
 class IndexWriter {
  public:

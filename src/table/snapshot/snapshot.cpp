@@ -45,12 +45,16 @@ std::uint64_t bytes_on_disk(const Export& version) {
   return bytes;
 }
 
-/// By default a page fault also reads the surrounding pages, often a hundred. That warms an export
-/// quickly if it can stay in memory. If it cannot, they only push out the rows that are in use.
-void tune_page_faults(const Export& version) {
-  if (bytes_on_disk(version) <= usable_memory() / 2) return;
+/// If an export can stay in memory, a page fault reads a huge page. That warms it quickly, and
+/// spares lookups most misses in the TLB. If it cannot, more than one page would only push out the
+/// rows that are in use.
+void tune_page_faults(Export& version) {
+  version.fits_in_memory = bytes_on_disk(version) <= usable_memory() / 2;
   for (const SegmentChain& chain : version.shards) {
-    for (const auto& segment : chain) segment->pages().expect_random_reads();
+    for (const auto& segment : chain) {
+      const store::MappedPages& pages = segment->pages();
+      version.fits_in_memory ? pages.expect_to_read_all() : pages.expect_random_reads();
+    }
   }
 }
 
@@ -66,6 +70,7 @@ Version open_files(const fs::path& folder, const ExportManifest& manifest, const
         open_chain(folder, manifest, shard, may_share ? old->shards[shard] : SegmentChain()));
     next.deltas = std::max(next.deltas, next.shards.back().size() - 1);
   }
+  if (next.deltas > 0) next.maps = std::vector<DeltaMap>(next.shards.begin(), next.shards.end());
   tune_page_faults(next);
   return std::make_shared<const Export>(std::move(next));
 }
@@ -109,7 +114,7 @@ void check_new_segments(const Export& next, const Export* old, const Progress& p
     const std::uint64_t end = segment->layout().end;
     for (std::uint64_t offset = 0; offset < end; offset += io::kBufferBytes) {
       const std::uint64_t size = std::min<std::uint64_t>(end - offset, io::kBufferBytes);
-      segment->pages().read_ahead(offset, size);
+      if (!next.fits_in_memory) segment->pages().read_ahead(offset, size);  // It takes small pages.
       segment->pages().at(offset, size);
       meter.advance(size);
     }
@@ -168,6 +173,7 @@ bool Snapshot::refresh(const Progress& progress) {
     Version next = open_newest(old->folder, old);
     if (next == old) return old != first;
     check_new_segments(*next, old.get(), progress);
+    for (std::size_t s = 0; s < next->maps.size(); ++s) next->maps[s].fill(next->shards[s]);
     const std::lock_guard lock(version_mutex);
     if (version_ != old) continue;
     version_.swap(next);

@@ -1,5 +1,6 @@
 """Snapshots under refreshes, damage, threads and forks, and those of sharded tables."""
 
+import contextlib
 import copy
 import json
 import os
@@ -146,6 +147,48 @@ def test_damage_that_opening_does_not_read_stops_the_lookups_that_need_it(tmp_pa
         assert f"damaged: the page at byte {place // 4096 * 4096} " in errors[0]
         with pytest.raises(ValueError, match="damaged"):
             served.lookup(np.tile(table.keys(), 50))
+
+
+def with_deltas(folder, rows, count):
+    """Each delta changes, erases and adds keys. Some change in all of them."""
+    table, generator = filled(2, rows), np.random.default_rng(0)
+    table.export(folder)
+    for _ in range(count):
+        keys = np.append(generator.integers(rows + 100, size=rows // 50), range(9))
+        table.assign(keys, generator.normal(size=(len(keys), 2)))
+        table.erase(generator.choice(np.append(keys[-50:], table.keys()[:: rows // 50]), 30))
+        table.export(folder, delta=True)
+    assert len(segments(folder)) == count + 1
+    return table
+
+
+@pytest.mark.parametrize("repeats", [1, 3])
+def test_the_newest_of_many_deltas_decides(tmp_path, repeats):
+    """The format allows more deltas than we write. Applying them all again changes nothing."""
+    table = with_deltas(tmp_path, 30_000, 16)
+    again = segments(tmp_path)[1:] * (repeats - 1)
+    rewrite_manifest(tmp_path, lambda m: m["shards"][0]["segments"].extend(again))
+    served = Snapshot(tmp_path)
+    for keys in ([5], range(37), range(-9, 31_000), range(-9, 31_000)):
+        assert np.array_equal(served.lookup(keys), table.lookup(keys))
+    assert_serves(served, table)
+
+
+def test_damage_in_a_delta_never_serves_an_older_row(tmp_path):
+    table, errors = with_deltas(tmp_path, 50_000, 2), 0
+    file = tmp_path / segments(tmp_path)[1]["file"]
+    for place in range(100, file.stat().st_size, 4096):
+        flip(file, place)
+        with contextlib.suppress(ValueError):
+            served, before = Snapshot(tmp_path), errors
+            for keys in np.tile(np.arange(50_200).reshape(-1, 20), (2, 1)):
+                try:
+                    assert np.array_equal(served.lookup(keys), table.lookup(keys))
+                except ValueError:
+                    errors += 1
+            assert errors > before
+        flip(file, place)
+    assert errors
 
 
 def first_segment(manifest):
