@@ -23,7 +23,9 @@ class Case(NamedTuple):
         return f"small calls, {self.work}, batch {self.ids}"
 
 
-CASES = [Case(*each) for each in itertools.product(("SGD", "eval", "no_grad"), (1, 32, 512))]
+CASES = [
+    Case(*each) for each in itertools.product(("SGD", "eval", "no_grad", "frozen"), (1, 32, 512))
+]
 HEADER = "| Workload | Ours, µs | PyTorch, µs | PyTorch's time / ours |\n|---|--:|--:|--:|"
 
 
@@ -38,9 +40,10 @@ def run_case(case: Case, seconds: float, *, torch_only: bool) -> Iterator[str]:
     keys, rows = table.random_keys(_ROWS), table.draw_rows(_ROWS, "uniform", case.ids)
     ours, theirs = nn.Embedding(_DIM), torch.nn.Embedding(_ROWS, _DIM, sparse=True)
     ours.table.assign(keys, theirs.weight)
-    with torch.set_grad_enabled(case.work != "no_grad"):
+    sgd = optim.SGD(ours.parameters())
+    with torch.set_grad_enabled(case.work in ("SGD", "eval")):
         result = compare(
-            _call(case, ours, optim.SGD(ours.parameters()), keys[rows]),
+            _call(case, nn.freeze(ours) if case.work == "frozen" else ours, sgd, keys[rows]),
             _call(case, theirs, torch.optim.SGD(theirs.parameters()), rows),
             seconds,
         )

@@ -3,6 +3,7 @@
 
 #include "arrays.h"
 #include "signals.h"
+#include "torch/tensors.h"
 
 namespace stepwell::python {
 namespace {
@@ -49,9 +50,42 @@ void bind_exports(nb::module_& module) {
           Unlocked());
 }
 
+/// The memory of a PyTorch tensor, if it is contiguous int64 on the CPU.
+std::optional<std::span<std::int64_t>> integers_in(Importer& importer, nb::handle tensor) {
+  TensorView view;
+  if (!importer.try_view(tensor, view)) {
+    if (!PyErr_ExceptionMatches(PyExc_Exception)) throw nb::python_error();
+    PyErr_Clear();
+    return std::nullopt;
+  }
+  bool fits = view.dtype() == DType::int64 && view.device().type == DeviceType::cpu &&
+              reinterpret_cast<std::uintptr_t>(view.data()) % alignof(std::int64_t) == 0;
+  std::int64_t size = 1;
+  for (std::size_t dim = view.strides().size(); dim-- > 0; size *= view.shape()[dim]) {
+    fits &= view.shape()[dim] == 1 || view.strides()[dim] == size;
+  }
+  if (!fits || !torch::has_storage(tensor, view)) return std::nullopt;
+  return std::span(static_cast<std::int64_t*>(view.data()), static_cast<std::size_t>(view.size()));
+}
+
+/// The keys are `count` entries of `tree`, from `first` on. Returns false if it cannot read them.
+bool find_in_tree(nb::handle tree, std::size_t first, std::size_t count, nb::handle ids,
+                  std::optional<std::int64_t> padding, nb::handle places) {
+  Importer importer(3);
+  const auto entries = integers_in(importer, tree), wanted = integers_in(importer, ids),
+             out = integers_in(importer, places);
+  if (!entries || !wanted || !out) return false;
+  if (first + count > entries->size() || wanted->size() != out->size()) return false;
+  const WithoutGil unlocked;
+  detail::find_sorted(entries->subspan(first, count), *wanted, padding, out->data());
+  return true;
+}
+
 }  // namespace
 
 void bind_snapshot(nb::module_& module) {
+  module.def("find_in_tree", find_in_tree, "tree"_a, "first"_a, "count"_a, "ids"_a,
+             "padding"_a.none(), "places"_a);
   bind_exports(module);
   nb::class_<Snapshot>(module, "Snapshot")
       .def("__init__",

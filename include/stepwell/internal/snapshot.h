@@ -19,6 +19,11 @@ void embed(std::span<const Snapshot* const> snapshots, const Ticket& ticket, std
 /// The name of the type of the rows that the snapshot has now.
 std::string dtype_name(const Snapshot& snapshot);
 
+/// For a frozen module: writes the place of each id among the ascending `keys`. An id that is not
+/// there, or is `padding`, gets the number of keys.
+void find_sorted(std::span<const std::int64_t> keys, std::span<const std::int64_t> ids,
+                 std::optional<std::int64_t> padding, std::int64_t* places);
+
 struct ExportSummary {
   std::int64_t shards = 0;
   std::int64_t deltas = 0;  ///< Of the shard that has the most.

@@ -9,7 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from stepwell import _native
 from stepwell._rows import Floats, Keys
+from stepwell._torch_private import active_transform
 
 # ONNX has no searchsorted. A wide tree needs far fewer operators than a binary search does.
 _FAN_OUT = 16
@@ -31,6 +33,12 @@ def _tree_levels(keys: Keys) -> list[Keys]:
     return levels
 
 
+def _is_eager(ids: Tensor) -> bool:
+    """Whether no tool is recording operators, so that one native call may stand for dozens."""
+    is_usual = not torch.compiler.is_compiling() and type(ids) is Tensor and ids.is_cpu
+    return is_usual and not active_transform() and _native.is_plain_tensor(ids)
+
+
 class FrozenRows(torch.nn.Module):
     """`weight` has a row for each key, in ascending order, and then a row of zeros."""
 
@@ -49,18 +57,25 @@ class FrozenRows(torch.nn.Module):
 
     def forward(self, ids: Tensor, padding: int | None) -> Tensor:
         """The float32 rows of int64 ids of any shape. An unknown id and `padding` give zeros."""
-        flat = ids.reshape(-1)
-        place, level_start = torch.zeros_like(flat), 0
-        for size in self._level_sizes:
-            node = self.tree.index_select(0, place + level_start)
-            place = place * _FAN_OUT + (node < flat.unsqueeze(1)).sum(1)
-            level_start += size
-        first_key = (level_start - self._level_sizes[-1]) * _FAN_OUT
-        has_row = self.tree.view(-1).index_select(0, place + first_key) == flat
-        if padding is not None:
-            has_row = has_row & (flat != padding)
-        place = torch.where(has_row, place, self.weight.shape[0] - 1)
-        return self.weight.index_select(0, place).float().view(*ids.shape, self.weight.shape[1])
+        tree, weight = self.tree, self.weight
+        count, first = weight.shape[0] - 1, sum(self._level_sizes[:-1]) * _FAN_OUT
+        if not (
+            _is_eager(ids)
+            and _native.find_in_tree(
+                tree, first, count, ids, padding, place := torch.empty_like(ids)
+            )
+        ):
+            flat = ids.reshape(-1)
+            place, level_start = torch.zeros_like(flat), 0
+            for size in self._level_sizes:
+                node = tree.index_select(0, place + level_start)
+                place = place * _FAN_OUT + (node < flat.unsqueeze(1)).sum(1)
+                level_start += size
+            has_row = tree.view(-1).index_select(0, place + first) == flat
+            if padding is not None:
+                has_row = has_row & (flat != padding)
+            place = torch.where(has_row, place, count).view(ids.shape)
+        return torch.embedding(weight, place).float()
 
     def pool(
         self,

@@ -11,6 +11,7 @@ import pytest
 import torch
 from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 from torch.export import Dim
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
 from helpers import assert_same
@@ -77,7 +78,22 @@ def test_every_id_is_found_at_each_size_of_the_search_tree(rows, largest):
     keys = torch.randint(-(2**63) + 1, 2**63 - 2, (rows,))
     module.table.pull([*keys.tolist(), *largest])
     ids = torch.cat([keys - 1, keys, keys + 1, KNOWN])
-    assert_same(nn.freeze(module)(ids), module(ids))
+    plain = nn.freeze(module)
+    for search in (plain, make_fx(plain)(-ids)):  # The native one, and that of the operators.
+        assert_same(search(ids), module(ids))
+
+
+def test_no_tool_records_the_rows_of_its_example():
+    module = filled(nn.Embedding(2, init=NORMAL, padding_idx=3))
+    plain, example, ids = nn.freeze(module), some_ids(4, 5), some_ids(4, 5)
+    for recorded in (
+        make_fx(plain, pre_dispatch=True)(example),
+        torch.compile(plain, backend="eager", fullgraph=True),
+        torch.vmap(plain),
+    ):
+        recorded(example)
+        assert_same(recorded(ids), module(ids))
+    assert plain.to("meta")(ids.to("meta")).shape == (4, 5, 2)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
