@@ -1,8 +1,8 @@
 // The list of kernels. A kernel's position in it is its id.
 //
 // A step updates each tensor in one pass, and launches each kernel that it needs once. Common rules
-// and formats have a kernel of their own. Other contiguous tensors share one that chooses as it runs.
-// The general one is the slowest, and serves fp64, sparse gradients and all other strides.
+// and formats have a kernel of their own. Other contiguous tensors share one that chooses as it
+// runs. The general one is the slowest, and serves fp64, sparse gradients and all other strides.
 //
 // The build fails if a kernel spills registers, and tests/cpp/kernel_ptx.cmake checks the rest. The
 // tests run this code on tests/cpp/simulator.cpp, which has no warp shuffles, upload kernel or CUB.
@@ -35,7 +35,8 @@ using ForAdam =
     TypeList<Fused<F32, F32, Stochastic<Bf16>>, Fused<F32, F32, Block8<false>>,
              Fused<Split, Nearest<Bf16>, Stochastic<Bf16>>,
              Fused<Split, Nearest<Bf16>, Block8<false>>, Fused<Split, F32, F32>,
-             Fused<Stochastic<Bf16>, Nearest<Bf16>, F32>, Fused<Tracked<Fp16>, Nearest<Fp16>, F32>>;
+             Fused<Stochastic<Bf16>, Nearest<Bf16>, F32>, Fused<Tracked<Fp16>, Nearest<Fp16>, F32>,
+             Fused<Tracked<Bf16>, Nearest<Bf16>, F32>>;
 
 using All = decltype(ForEveryRule{} | ForAdamAndMomentum{} | ForAdam{});
 

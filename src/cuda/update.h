@@ -247,7 +247,7 @@ class Update {
   STEPWELL_INLINE static bool has_nan(const T (&values)[kWidth]) {
     bool found = false;
     STEPWELL_UNROLL
-    for (const T x : values) found |= x != x;
+    for (const T x : values) found |= std::isnan(x);
     return found;
   }
 

@@ -271,6 +271,26 @@ TEST_F(SimulatedGpu, MergedStepClipsAndRoundsAsTheCpuDoes) {
   });
 }
 
+TEST_F(SimulatedGpu, MergedStepHasAKernelForBf16WithAWholeMaster) {
+  expect_the_cpus_bits([](Device device) {
+    Memory memory(device);
+    const auto random = [&](DType dtype, double deviation) {
+      return memory.random(dtype, 2100, deviation);
+    };
+    const MergedParameter parameter{
+        {.weight = random(bfloat16, 1),
+         .grad = random(bfloat16, 1),
+         .master = random(float32, 1),
+         .moments = {Moment{random(float32, 0), {}}, Moment{random(float32, 0), {}}}},
+        memory.number(float32, 0.9),
+        memory.number(float32, 0.999)};
+    const MergedGroup group{rules::AdamW{}};
+    for (int step = 0; step < 2; ++step) merged_step({&parameter, 1}, {}, {&group, 1}, {});
+    return memory.bits();
+  });
+  EXPECT_GE(simulator_last_kernel(), cuda::Singles::kSize);
+}
+
 TEST_F(SimulatedGpu, ConvertsMomentsAsTheCpuDoes) {
   expect_the_cpus_bits([](Device device) {
     constexpr std::int64_t kSize = 2500;
