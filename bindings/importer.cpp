@@ -50,6 +50,9 @@ Importer::~Importer() {
 /// The C exchange table exports without allocating. It has no read-only flag, so it serves only the
 /// two libraries whose tensors are known to be writable.
 const Importer::Producer& Importer::add_producer(nb::handle array) {
+  // Finding this out takes a tenth of a small call, so it is kept for torch.Tensor itself.
+  static Producer of_torch{};
+  if (of_torch.type == Py_TYPE(array.ptr())) return producers_.emplace_back(of_torch);
   const auto is_tensor_of = [&](const char* library) {
     const nb::handle module = PyDict_GetItemString(PyImport_GetModuleDict(), library);
     return module && nb::hasattr(module, "Tensor") && nb::isinstance(array, module.attr("Tensor"));
@@ -68,6 +71,9 @@ const Importer::Producer& Importer::add_producer(nb::handle array) {
       producer.export_view = functions->dltensor_from_py_object_no_sync;
       producer.current_stream = functions->current_work_stream;
     }
+  }
+  if (producer.is_torch && array.type().is(nb::module_::import_("torch").attr("Tensor"))) {
+    of_torch = producer;
   }
   return producers_.emplace_back(producer);
 }

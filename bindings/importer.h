@@ -111,7 +111,8 @@ class Importer {
   std::vector<Producer> producers_;
   std::vector<std::pair<PyTypeObject*, int>> asked_for_stream_;
   std::vector<void*> streams_;  // By device.
-  std::pmr::monotonic_buffer_resource shapes_{4096};
+  std::int64_t first_shapes_[128];
+  std::pmr::monotonic_buffer_resource shapes_{first_shapes_, sizeof first_shapes_};
 };
 
 }  // namespace stepwell::python

@@ -3,13 +3,13 @@
 namespace stepwell::python::torch {
 namespace {
 
-/// A method of torch.Tensor that takes no arguments. Some run for each tensor of each step, so they
-/// are looked up once, and not through each object. They stay alive until the process ends.
+/// A method of a class of PyTorch that takes no arguments. Some run for each tensor of each step,
+/// so they are looked up once, and not through each object. They stay alive until the process ends.
 class Method {
  public:
-  explicit Method(const char* name)
-      : function_(
-            nb::object(nb::module_::import_("torch").attr("Tensor").attr(name)).release().ptr()) {}
+  explicit Method(const char* name, const char* type = "Tensor")
+      : function_(nb::object(nb::module_::import_("torch").attr(type).attr(name)).release().ptr()) {
+  }
 
   nb::object operator()(nb::handle tensor) const {
     PyObject* const argument = tensor.ptr();
@@ -24,6 +24,8 @@ class Method {
 
 struct Methods {
   Method is_neg{"is_neg"}, is_conj{"is_conj"}, storage_offset{"storage_offset"};
+  Method element_size{"element_size"}, storage{"untyped_storage"};
+  Method nbytes{"nbytes", "UntypedStorage"};
 };
 
 /// The GIL guards it. A function-local static would have a lock of its own, and could deadlock.
@@ -35,7 +37,7 @@ const Methods& methods() {
 
 std::int64_t offset_in_bytes(nb::handle tensor) {
   const auto offset = nb::cast<std::int64_t>(methods().storage_offset(tensor));
-  return offset == 0 ? 0 : offset * nb::cast<std::int64_t>(tensor.attr("itemsize"));
+  return offset == 0 ? 0 : offset * nb::cast<std::int64_t>(methods().element_size(tensor));
 }
 
 }  // namespace
@@ -55,8 +57,9 @@ bool fits_its_storage(nb::handle tensor, const TensorView& view) {
   for (std::size_t dim = 0; dim < view.strides().size(); ++dim) {
     elements += (view.shape()[dim] - 1) * view.strides()[dim];
   }
-  return offset_in_bytes(tensor) + elements * nb::cast<std::int64_t>(tensor.attr("itemsize")) <=
-         nb::cast<std::int64_t>(tensor.attr("untyped_storage")().attr("nbytes")());
+  return offset_in_bytes(tensor) +
+             elements * nb::cast<std::int64_t>(methods().element_size(tensor)) <=
+         nb::cast<std::int64_t>(methods().nbytes(methods().storage(tensor)));
 }
 
 bool has_lazy_sign(nb::handle tensor, const TensorView& view) {

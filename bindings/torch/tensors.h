@@ -10,7 +10,7 @@ namespace stepwell::python::torch {
 /// Whether the storage is there at all. It costs next to nothing for the usual tensor.
 bool has_storage(nb::handle tensor, const TensorView& view);
 
-/// Whether the storage is also large enough, which `resize_` on it can undo. It takes about 1 µs.
+/// Whether the storage is also large enough, which `resize_` on it can undo. It calls PyTorch four times.
 bool fits_its_storage(nb::handle tensor, const TensorView& view);
 
 inline bool is_complex(const TensorView& view) {

@@ -55,10 +55,9 @@ class ReadRows(torch.autograd.Function):
         if not (_native.is_plain_tensor(grad) and grad.is_cpu and grad.dtype is torch.float32):
             grad = readable("the gradient of a table's output", grad).to_dense()
             grad = grad.to("cpu", torch.float32)
-        grad = grad.contiguous()
         if not weights:  # Then this node runs only for the handle's sake.
             link.record(handle, ticket, training, grad)
             return None, None, None
         if handle is not None and _torch_private.will_accumulate(ctx.next_functions[0][0]):
             link.record(handle, ticket, training, grad)
-        return None, None, None, *_weight_gradients(ticket, weights, grad)
+        return None, None, None, *_weight_gradients(ticket, weights, grad.contiguous())

@@ -90,7 +90,7 @@ class Link:
             )
 
     def record(self, handle: Tensor, ticket: _native.Ticket, training: bool, grad: Tensor) -> None:
-        """Keeps the gradient of one forward pass's output: contiguous float32 on the CPU."""
+        """Keeps the gradient of one forward pass's output: float32 on the CPU."""
         if not training:  # Otherwise the forward pass has checked.
             self.check_ranks()
         if self.process != os.getpid():

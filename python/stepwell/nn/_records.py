@@ -24,7 +24,7 @@ class Record:
 
     def __init__(self, ticket: _native.Ticket, grad: Floats | Tensor, has_graph: bool) -> None:
         """An array becomes the record's own. A tensor is borrowed from the running backward pass,
-        and must be contiguous float32 on the CPU."""
+        and must be float32 on the CPU."""
         self.ticket, self._grad = ticket, grad
         self.has_graph = has_graph  # Whether it comes from a pass with `create_graph=True`.
         if isinstance(grad, np.ndarray):
@@ -32,6 +32,7 @@ class Record:
         if grad.numel() <= _MOST_COPIED:
             self._grad = (grad.detach() if grad.requires_grad else grad).numpy().copy()
         else:
+            self._grad = grad = grad.contiguous()
             self._version = _torch_private.version_of(grad)
             _torch_private.after_backward(self._unshare)
 
