@@ -4,48 +4,13 @@
 #include <cstring>
 
 #include "cpu/isa.h"
+#include "cpu/strided.h"
 #include "cpu/threads.h"
 
 namespace stepwell::cpu {
 namespace {
 
 enum class Direction : bool { gather, scatter };
-
-template <Direction kDirection>
-void copy(std::byte* tensor, std::byte* buffer, std::size_t bytes) {
-  if constexpr (kDirection == Direction::gather) {
-    std::memcpy(buffer, tensor, bytes);
-  } else {
-    std::memcpy(tensor, buffer, bytes);
-  }
-}
-
-template <Direction kDirection, std::int64_t kBytes>
-void copy_strided(std::byte* tensor, const Walk& walk, std::int64_t begin, std::int64_t count,
-                  std::byte* buffer) {
-  std::int64_t index[64];
-  std::int64_t offset = 0;
-  for (std::size_t axis = 0; axis < walk.size(); ++axis) {
-    index[axis] = begin % walk[axis].size;
-    begin /= walk[axis].size;
-    offset += index[axis] * walk[axis].stride;
-  }
-  const Axis inner = walk[0];
-  for (std::int64_t start = index[0]; count > 0; start = 0) {
-    const std::int64_t run = std::min(count, inner.size - start);
-    for (std::int64_t i = 0; i < run; ++i, buffer += kBytes) {
-      copy<kDirection>(tensor + (offset + i * inner.stride) * kBytes, buffer, kBytes);
-    }
-    count -= run;
-    offset -= start * inner.stride;
-    for (std::size_t axis = 1; axis < walk.size(); ++axis) {
-      offset += walk[axis].stride;
-      if (++index[axis] < walk[axis].size) break;
-      offset -= walk[axis].size * walk[axis].stride;
-      index[axis] = 0;
-    }
-  }
-}
 
 /// A tile's share of one of a format's two arrays.
 struct Part {
@@ -60,16 +25,13 @@ struct Part {
   template <Direction kDirection>
   void transfer(const Tile& tile, TileBuffer& buffer) const {
     std::byte* at = buffer.bytes + (begin - tile.first) * bytes;
-    const std::int64_t count = end - begin;
-    if (!walk) {
-      copy<kDirection>(data + begin * bytes, at, static_cast<std::size_t>(count * bytes));
-      return;
-    }
-    switch (bytes) {
-      case 1: copy_strided<kDirection, 1>(data, *walk, begin, count, at); break;
-      case 2: copy_strided<kDirection, 2>(data, *walk, begin, count, at); break;
-      case 4: copy_strided<kDirection, 4>(data, *walk, begin, count, at); break;
-      default: copy_strided<kDirection, 8>(data, *walk, begin, count, at);
+    const auto size = static_cast<std::size_t>((end - begin) * bytes);
+    if constexpr (kDirection == Direction::gather) {
+      if (walk) return Strided{data, walk, bytes}.gather(begin, end, at);
+      std::memcpy(at, data + begin * bytes, size);
+    } else {
+      if (walk) return Strided{data, walk, bytes}.scatter(begin, end, at);
+      std::memcpy(data + begin * bytes, at, size);
     }
   }
 
@@ -124,14 +86,22 @@ std::byte* Stage::read_values(const Kernels& kernels, const Array& array, const 
   return values_.bytes;
 }
 
-void convert(const Array& from, const Array& to, std::int64_t size, Operand role) {
+void convert(const Array& from, const Array& to, std::int64_t size, Operand role, int threads) {
   const Kernels& loops = kernels();
-  const DefaultFloatMode mode;
-  Stage source, target;
-  for_each_tile(0, size, size, [&](const Tile& tile) {
-    loops.encode[to.format](source.read_values(loops, from, tile), tile.count,
-                            target.open(to, tile), {0, tile.first}, role, nullptr);
-    target.close(to, tile);
+  threads = threads_for(size / 4, threads);  // It does far less for an element than an update.
+  const std::int64_t share = round_up(size / threads + 1);
+  parallel_for(threads, threads, [&](std::int64_t task) {
+    Stage source, target;
+    for_each_tile(task * share, std::min(size, (task + 1) * share), size, [&](const Tile& tile) {
+      const Stream out = target.open(to, tile);
+      if (is_plain(to.format) && role < kFirstMoment) {  // A moment's subnormals are flushed.
+        loops.decode[from.format](source.open(from, tile), tile.count, out.main);
+      } else {
+        loops.encode[to.format](source.read_values(loops, from, tile), tile.count, out,
+                                {0, tile.first}, role, nullptr);
+      }
+      target.close(to, tile);
+    });
   });
 }
 

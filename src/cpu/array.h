@@ -74,7 +74,7 @@ inline bool is_plain(format::Id format) {
   return format == format::kId<format::F32> || format == format::kId<format::F64>;
 }
 
-/// Copies `size` numbers between formats of float, on the calling thread.
-void convert(const Array& from, const Array& to, std::int64_t size, Operand role);
+/// Copies `size` numbers between formats of one arithmetic. `threads` is as for threads_for().
+void convert(const Array& from, const Array& to, std::int64_t size, Operand role, int threads);
 
 }  // namespace stepwell::cpu

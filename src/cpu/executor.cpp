@@ -104,7 +104,7 @@ void Executor::check_scalars(const Job& job) const {
 
 void Executor::sum_sparse_rows(Job& job, SparseRows& rows) const {
   const plan::SparseGradient& given = *job.sparse;
-  rows.entries.clear();
+  rows.entries.resize(static_cast<std::size_t>(given.count));
   for (std::int64_t i = 0; i < given.count; ++i) {
     const std::byte* at = given.rows + i * given.row_step;
     const std::int64_t row = given.rows_dtype == DType::int32 ? base::read_as<std::int32_t>(at)
@@ -113,9 +113,10 @@ void Executor::sum_sparse_rows(Job& job, SparseRows& rows) const {
       plan_->call->refuse({plan_->names.grad, job.id}, "names row ", row, " at position ", i,
                           ", but the weight has ", job.height, " rows");
     }
-    rows.entries.emplace_back(row, i);
+    rows.entries[static_cast<std::size_t>(i)] = {row, i};
   }
   rows.values = {given.values, given.format, &given.walks};
+  rows.height = job.height;
   rows.width = job.width();
   rows.lazy = given.lazy;
   coalesce(rows, plan_->threads);

@@ -20,6 +20,23 @@ struct Job : plan::Job {
   std::uint32_t draw_key;
   const SparseRows* summed;      // The summed rows of a sparse gradient. Null for a dense one.
   std::uint32_t checksum_terms;  // Their sum so far, to which all threads add.
+  std::int64_t origin = 0;       // In a panel: the index in the tensor of its first element.
+
+  bool is_lazy() const { return summed && summed->lazy; }
+  bool writes_weight() const { return work != rule::Work::average && work != rule::Work::checksum; }
+
+  /// These move contiguous streams on to `element`, which starts a block. The sums of a sparse
+  /// gradient move only under a lazy job, where `element` counts them.
+  Streams streams_at(std::int64_t element) const {
+    Streams result = streams;
+    for (std::size_t i = summed && !summed->lazy ? kWeight : kGrad; element && i < operands; ++i) {
+      if (result.of[i].main) result.of[i] = advance(result.of[i], formats[i], element);
+    }
+    return result;
+  }
+  Stream average_at(std::int64_t element) const {
+    return average ? advance({average}, average_array().format, element) : Stream{};
+  }
 };
 
 /// Lays jobs end to end on one line, so that work is cut by elements and not by tensors. Each job

@@ -45,7 +45,8 @@ std::int64_t gradient_size(const Job& job) {
 /// Adds the squares of elements [begin, end) of a job's gradient.
 void add_piece(const Kernels& loops, const Job& job, std::int64_t begin, std::int64_t end,
                SquareSum& total) {
-  const Array grad = job.array(kGrad);
+  Array grad = job.array(kGrad);
+  if (job.walks) grad.walks = &job.walks->grad_as_in_memory;
   const std::int64_t size = gradient_size(job);
   end = std::min(end, size);
   if (!grad.walks || grad.walks->main.empty()) {

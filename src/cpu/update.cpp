@@ -5,6 +5,7 @@
 
 #include "cpu/isa.h"
 #include "cpu/job.h"
+#include "cpu/panel.h"
 #include "cpu/threads.h"
 
 namespace stepwell::cpu {
@@ -17,12 +18,10 @@ constexpr std::int64_t kMaxChunksPerThread = 32;
 using rule::Work;
 using UpdateLoop = std::uint32_t (*)(const UpdateArgs&);
 
-bool is_lazy(const Job& job) { return job.summed && job.summed->lazy; }
-
 /// The loop that works on the job's formats directly, or null if there is none.
 UpdateLoop fused_loop(const Kernels& loops, const Job& job) {
   // A fused loop rewrites whole 8-bit blocks, but a lazy update must leave their other rows alone.
-  if (is_lazy(job) && format::kSizes[job.formats[kFirstMoment]].scale) return nullptr;
+  if (job.is_lazy() && format::kSizes[job.formats[kFirstMoment]].scale) return nullptr;
   UpdateLoop loop = nullptr;
   fused::All::for_each([&]<class Formats>() {
     if (!loop && format::fuses<Formats>(job.formats.data(), job.operands)) {
@@ -32,23 +31,10 @@ UpdateLoop fused_loop(const Kernels& loops, const Job& job) {
   return loop;
 }
 
-/// The job's streams, moved on to `element`, which starts a block.
-Streams streams_at(const Job& job, std::int64_t element) {
-  Streams streams = job.streams;
-  for (std::size_t i = 0; element != 0 && i < job.operands; ++i) {
-    streams.of[i] = advance(streams.of[i], job.formats[i], element);
-  }
-  return streams;
-}
-
-Stream average_at(const Job& job, std::int64_t element) {
-  return job.average ? advance({job.average}, job.average_array().format, element) : Stream{};
-}
-
 /// The number of elements to update: for a lazy job, only those of the gradient's rows.
 std::int64_t work_size(const Job& job) {
   if (job.work == Work::measure) return 0;
-  return is_lazy(job) ? job.summed->summed_size() : job.size;
+  return job.is_lazy() ? job.summed->summed_size() : job.size;
 }
 
 std::uint32_t checksum_of(const Kernels& loops, Stream weights, const Tile& tile) {
@@ -57,7 +43,7 @@ std::uint32_t checksum_of(const Kernels& loops, Stream weights, const Tile& tile
 
 /// A lazy job adjusts the checksum by the rows that it changes, so it starts from the whole one.
 std::uint32_t first_checksum_terms(const Kernels& loops, const Job& job) {
-  if (!is_lazy(job)) return 0;
+  if (!job.is_lazy()) return 0;
   const auto stored = base::read_as<std::uint64_t>(job.checksum);
   if (stored != 0) return static_cast<std::uint32_t>(stored);
   std::uint32_t sum = 0;
@@ -81,9 +67,17 @@ class Updater {
     end = std::min(end, work_size(job));
     if (begin >= end) return;
     checksum_terms_ = 0;
-    if (job.work == Work::update) {
-      update(index, begin, end);
+    loop_ = job.work == Work::update ? fused_loop(loops_, job) : nullptr;
+    if (job.summed && !job.is_lazy()) next_row_ = job.summed->first_row_from(begin);
+    if (panel_.take(job, end - begin)) {
+      run_panels(job, begin, end);
+    } else if (job.is_lazy()) {
+      run_lazy(job, begin, end);
     } else {
+      if (works_in_place(job)) {
+        run_in_place(index, begin, round_down(end));
+        begin = round_down(end);
+      }
       run_tiles(job, begin, end);
     }
     if (job.checksum) {
@@ -92,27 +86,36 @@ class Updater {
   }
 
  private:
-  /// Whole contiguous blocks are updated where they lie, and all else goes through buffers, a tile
-  /// at a time.
-  void update(std::size_t index, std::int64_t begin, std::int64_t end) {
-    const Job& job = jobs_[index];
-    loop_ = fused_loop(loops_, job);
-    if (is_lazy(job)) {
-      run_lazy(job, begin, end);
-      return;
+  /// If so, whole blocks are updated where they lie. All else goes a tile at a time.
+  bool works_in_place(const Job& job) const { return loop_ && !job.walks && !job.summed; }
+
+  /// Where a panel ends within a block, the next takes that block again, and only it updates it.
+  void run_panels(const Job& job, std::int64_t begin, std::int64_t end) {
+    while (begin < end) {
+      const std::int64_t stop = std::min(end, panel_.end_after(begin));
+      Job& view = panel_.open(begin, stop);
+      if (stop < end) view.size = round_down(view.size);
+      if (job.checksum && job.is_lazy()) {
+        checksum_terms_ -= loops_.checksum(view.streams.of[kWeight], 0, view.size);
+      }
+      const std::int64_t whole = works_in_place(view) ? round_down(view.size) : 0;
+      checksum_terms_ += call(loop_, view, view.streams, panel_.ahead(), 0, whole, {view.average});
+      run_tiles(view, whole, view.size);
+      panel_.close();
+      begin += view.size;
     }
-    if (loop_ && !job.walks && !job.summed) {
-      run_in_place(index, begin, round_down(end));
-      begin = round_down(end);
-    }
-    run_tiles(job, begin, end);
   }
 
   std::uint32_t call(UpdateLoop loop, const Job& job, const Streams& at, const Streams& ahead,
                      std::int64_t first, std::int64_t count, Stream average) const {
     if (count <= 0) return 0;
-    return loop(
-        {at, ahead, count, &scalars_[job.scalars], grad_factor_, {job.draw_key, first}, average});
+    return loop({at,
+                 ahead,
+                 count,
+                 &scalars_[job.scalars],
+                 grad_factor_,
+                 {job.draw_key, job.origin + first},
+                 average});
   }
 
   /// Near a tensor's end, prefetching moves on to the start of the next.
@@ -121,12 +124,12 @@ class Updater {
     const std::int64_t turn = std::clamp(round_down(job.size) - kUpdateLookahead, begin, end);
     if (turn > begin) {
       checksum_terms_ +=
-          call(loop_, job, streams_at(job, begin), streams_at(job, begin + kUpdateLookahead), begin,
-               turn - begin, average_at(job, begin));
+          call(loop_, job, job.streams_at(begin), job.streams_at(begin + kUpdateLookahead), begin,
+               turn - begin, job.average_at(begin));
     }
     const Job& next = jobs_[std::min(index + 1, jobs_.size() - 1)];
-    checksum_terms_ += call(loop_, job, streams_at(job, turn), next.streams, turn, end - turn,
-                            average_at(job, turn));
+    checksum_terms_ += call(loop_, job, job.streams_at(turn), next.streams, turn, end - turn,
+                            job.average_at(turn));
   }
 
   /// [begin, end) counts the elements of the rows that are present. Both ends move down to a block
@@ -139,9 +142,11 @@ class Updater {
       return round_down(row * sparse.width + position % sparse.width);
     };
     const std::int64_t from = element_at(begin), to = element_at(end);
-    auto row = std::ranges::lower_bound(sparse.rows, from / sparse.width);
-    for (; row != sparse.rows.end() && *row * sparse.width < to; ++row) {
-      const std::int64_t row_start = *row * sparse.width;
+    for (std::size_t row = sparse.first_row_from(from); row < sparse.rows.size(); ++row) {
+      const std::int64_t row_start = sparse.rows[row] * sparse.width;
+      if (row_start >= to) break;
+      if (!job.walks) prefetch_after_row(job, row);
+      next_row_ = row;
       run_tiles(job, std::max(row_start, from), std::min(row_start + sparse.width, to));
     }
   }
@@ -153,7 +158,9 @@ class Updater {
   void run_tile(const Job& job, const Tile& tile) {
     Streams at;
     if (job.summed) {
-      densify(*job.summed, tile, format::kSizes[job.formats[kGrad]].main, values_[kGrad].bytes);
+      const Tile in_tensor(job.origin + tile.begin, job.origin + tile.end, job.origin + job.size);
+      densify(*job.summed, next_row_, in_tensor, format::kSizes[job.formats[kGrad]].main,
+              values_[kGrad].bytes);
       at.of[kGrad].main = values_[kGrad].bytes;
     } else if (job.streams.of[kGrad].main) {
       at.of[kGrad] = stages_[kGrad].open(job.array(kGrad), tile);
@@ -164,7 +171,7 @@ class Updater {
 
     const Stream average = job.average ? average_stage_.open(job.average_array(), tile) : Stream{};
 
-    if (job.checksum && is_lazy(job)) checksum_terms_ -= checksum_of(loops_, at.of[kWeight], tile);
+    if (job.checksum && job.is_lazy()) checksum_terms_ -= checksum_of(loops_, at.of[kWeight], tile);
     if (job.work == Work::update) {
       update_tile(job, tile, at, average);
     } else if (job.work == Work::average) {
@@ -175,12 +182,12 @@ class Updater {
     if (job.checksum) checksum_terms_ += checksum_of(loops_, at.of[kWeight], tile);
 
     if (job.average) average_stage_.close(job.average_array(), tile);
-    if (job.work == Work::average || job.work == Work::checksum) return;
+    if (!job.writes_weight()) return;
     for (std::size_t i = kWeight; i < job.operands; ++i) stages_[i].close(job.array(i), tile);
   }
 
   void update_tile(const Job& job, const Tile& tile, const Streams& at, Stream average) {
-    const Streams ahead = job.walks || is_lazy(job) ? at : streams_ahead(job, tile, at);
+    const Streams ahead = job.walks || job.is_lazy() ? at : streams_ahead(job, tile, at);
     if (loop_) {
       call(loop_, job, at, ahead, tile.first, tile.count, average);
     } else {
@@ -230,11 +237,11 @@ class Updater {
       for (std::uint8_t i = kWeight; i < job.operands; ++i) {
         const format::Id format = job.formats[i];
         if (is_plain(format) || (format == format::kId<format::Block8<false>>) != last) continue;
-        if (is_lazy(job) && format::kSizes[format].scale) {
+        if (job.is_lazy() && format::kSizes[format].scale) {
           restore_neighbours(format, at.of[i], tile, values_[i]);
         }
-        loops_.encode[format](values_[i].bytes, tile.count, at.of[i], {job.draw_key, tile.first}, i,
-                              has_cut);
+        loops_.encode[format](values_[i].bytes, tile.count, at.of[i],
+                              {job.draw_key, job.origin + tile.first}, i, has_cut);
       }
     }
   }
@@ -253,6 +260,7 @@ class Updater {
                 bytes(tile.first + tile.count) - bytes(tile.end));
   }
 
+  Panel panel_;
   Stage stages_[kOperands];
   Stage average_stage_;
   TileBuffer values_[kOperands];
@@ -262,6 +270,7 @@ class Updater {
   double grad_factor_;
   UpdateLoop loop_ = nullptr;         // Of the job at hand.
   std::uint32_t checksum_terms_ = 0;  // Of the piece at hand.
+  std::size_t next_row_ = 0;          // Of a sparse gradient; see densify().
 };
 
 }  // namespace

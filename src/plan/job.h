@@ -38,6 +38,7 @@ struct SparseGradient {
 /// The paths through a job's operands.
 struct JobWalks : std::array<Walks, kOperands> {
   Walks average;
+  Walks grad_as_in_memory;  // For the norm, to which the order of elements means nothing.
 };
 
 struct Job {

@@ -208,6 +208,9 @@ void JobBuilder::add_walks(Job& job, const Parameter& tensors, const StateSpec& 
     const bool is_like_weight = state.moments[i].extent == StateExtent::element;
     trace(is_like_weight ? moments[i].values : TensorView(), walks[kFirstMoment + i].main);
   }
+  const TensorView dense_grad = job.sparse ? TensorView() : tensors.grad.values;
+  order_.set_as_in_memory(dense_grad);
+  order_.walk_of(dense_grad, walks.grad_as_in_memory.main);
 }
 
 }  // namespace stepwell::plan

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <utility>
 
 #include "stepwell/step.h"
 
@@ -25,8 +26,9 @@ void Order::set_row_major(const TensorView& tensor) {
 
 void Order::set_as_in_memory(const TensorView& tensor) {
   set_row_major(tensor);
-  // Strides of a writable tensor differ, or its elements would coincide.
-  std::ranges::sort(dims_, {}, [&](std::size_t dim) { return std::abs(stride_of(tensor, dim)); });
+  std::ranges::sort(dims_, {}, [&](std::size_t dim) {
+    return std::pair(std::abs(stride_of(tensor, dim)), ~dim);  // A gradient's strides may be equal.
+  });
 }
 
 void Order::walk_of(const TensorView& tensor, Walk& walk) const {

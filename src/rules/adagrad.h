@@ -1,6 +1,8 @@
 // Adagrad divides each gradient by the root of the sum of all its squares so far.
 #pragma once
 
+#include <cfloat>
+
 #include "rules/momentum.h"
 
 namespace stepwell::rule {
@@ -19,6 +21,8 @@ struct Adagrad {
 
   STEPWELL_INLINE static bool serves(const rules::Adagrad&) { return true; }
   static bool counts_steps(const rules::Adagrad&) { return true; }
+  /// Without an eps, an element that has never had a gradient would get 0 / 0.
+  static bool rests(const rules::Adagrad& o) { return o.weight_decay == 0 && o.eps >= FLT_MIN; }
 
   STEPWELL_INLINE static Coefficients<double> coefficients(const rules::Adagrad& o,
                                                            std::int64_t step) {

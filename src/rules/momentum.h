@@ -18,6 +18,7 @@ struct Descent {
 
   STEPWELL_INLINE static bool serves(const rules::SGD& o) { return o.momentum == 0; }
   static bool counts_steps(const rules::SGD&) { return false; }
+  static bool rests(const rules::SGD& o) { return o.weight_decay == 0; }
 
   STEPWELL_INLINE static Coefficients<double> coefficients(const rules::SGD& o, std::int64_t) {
     return {.lr = o.lr, .l2 = o.weight_decay};
@@ -25,6 +26,7 @@ struct Descent {
 
   STEPWELL_INLINE static bool serves(const rules::Sum&) { return true; }
   static bool counts_steps(const rules::Sum&) { return false; }
+  static bool rests(const rules::Sum&) { return true; }
 
   STEPWELL_INLINE static Coefficients<double> coefficients(const rules::Sum&, std::int64_t) {
     return {.lr = -1, .l2 = 0};

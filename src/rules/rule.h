@@ -12,6 +12,9 @@
 //   coefficients(o, t)  the scalars of step t, from 1, in fp64; a back end rounds them once
 //   update(c, p, g, s)  the arithmetic, on one lane each of the weight, gradient and buffers
 //
+// A rule may have rests(o), which says that a gradient of zero leaves the weight and the state as
+// they are. A step then passes over the rows that a sparse gradient lacks.
+//
 // A rule that keeps numbers for a whole group declares them as kGroupState. Its coefficients(o, t,
 // numbers) gets a copy of them, and its advance(o, numbers) counts a step in them.
 //

@@ -42,7 +42,7 @@ void copy_between(const Call& call, const Side& from, const Side& to, cpu::Opera
     cuda::convert(stepping::queue_of(call, context, from.main.device().index), source, target,
                   from.main.size(), role);
   } else {
-    cpu::convert(source, target, from.main.size(), role);
+    cpu::convert(source, target, from.main.size(), role, context.threads);
   }
 }
 

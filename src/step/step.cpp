@@ -27,6 +27,17 @@ bool takes_part(const Parameter& parameter, const Group& group) {
   return has_gradient(parameter) || (parameter.average && group.ema_decay);
 }
 
+/// Whether an element without a gradient stays as it is, and so does its state.
+bool rests(const Group& group) {
+  bool result = false;
+  rule::select_for_tensors(group.rule, [&]<class R>(const auto& settings) {
+    if constexpr (requires { R::rests(settings); }) result = R::rests(settings);
+  });
+  // Encoding an 8-bit block again may cut down its largest element.
+  return result && !group.ema_decay && !group.live.weight_decay && !group.live.eps &&
+         group.state_dtype != DType::int8;
+}
+
 /// Each group becomes the schedule with the same number.
 class StepBinder final : public Binder {
  public:
@@ -178,10 +189,10 @@ class StepBinder final : public Binder {
         moment_counts.push_back(state_spec({group.rule}, DType::float32, 2).moment_count);
         rule = std::uint64_t{moment_counts.back()} << 32 | std::uint64_t{group.rule.index()} << 40;
       }
-      fingerprint.add(rule | std::uint64_t{group.master_weights} << 9 |
-                      std::uint64_t{group.lazy} << 10 |
-                      std::uint64_t{group.ema_decay.has_value()} << 11 |
-                      static_cast<std::uint64_t>(group.state_dtype) << 16);
+      fingerprint.add(
+          rule | std::uint64_t{group.master_weights} << 9 | std::uint64_t{group.lazy} << 10 |
+          std::uint64_t{group.ema_decay.has_value()} << 11 | std::uint64_t{rests(group)} << 12 |
+          static_cast<std::uint64_t>(group.state_dtype) << 16);
     }
     for (std::size_t i = 0; i < parameters_.size(); ++i) {
       const Parameter& parameter = parameters_[i];
@@ -259,6 +270,8 @@ class StepBinder final : public Binder {
                         .lazy = group.lazy,
                         .state = state_spec(group, weight, parameter.weight.shape().size()),
                         .schedule = static_cast<std::uint32_t>(parameter.group)};
+    // The checksum of a split master covers all rows, of which the user may have overwritten any.
+    recipe.lazy |= rests(group) && recipe.weight_format != format::kId<format::Split>;
     rule::select_for_tensors(group.rule,
                              [&]<class R>(const auto&) { recipe.rule = rule::All::kId<R>; });
     return recipe;

@@ -27,7 +27,8 @@ add_executable(stepwell_tests
   step_test.cpp
   support.cpp
   switches_test.cpp
-  table_test.cpp)
+  table_test.cpp
+  tensor_layout_test.cpp)
 set_target_properties(stepwell_tests PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 6)
 
 # Shared, as the Python tests load it too.

@@ -1,0 +1,170 @@
+// Tensors of any layout, and sparse gradients, must give the bits of contiguous dense ones.
+#include <algorithm>
+#include <bit>
+#include <numeric>
+#include <utility>
+
+#include "cases.h"
+#include "support.h"
+
+namespace stepwell::test {
+namespace {
+
+using Dims = std::vector<std::int64_t>;
+
+/// A tensor whose elements are reached by their row-major index, whatever its strides.
+class Permuted {
+ public:
+  /// `order` lists the dimensions from the fastest, and `gap` pads that one.
+  Permuted(DType dtype, Dims shape, const Dims& order, std::int64_t gap = 0)
+      : shape_(std::move(shape)), strides_(shape_.size()), memory_(dtype, lay_out(order, gap)) {}
+
+  TensorView view() { return {memory_.view().data(), memory_.view().dtype(), shape_, strides_}; }
+
+  void assign(const std::vector<double>& values) {
+    for (std::size_t i = 0; i < values.size(); ++i) memory_.set(offset_of(i), values[i]);
+  }
+
+  std::vector<double> values() {
+    std::vector<double> all(static_cast<std::size_t>(view().size()));
+    for (std::size_t i = 0; i < all.size(); ++i) all[i] = memory_.get(offset_of(i));
+    return all;
+  }
+
+ private:
+  std::int64_t lay_out(const Dims& order, std::int64_t gap) {
+    std::int64_t size = 1;
+    for (const std::int64_t dim : order) {
+      strides_[static_cast<std::size_t>(dim)] = size;
+      size *= shape_[static_cast<std::size_t>(dim)] + std::exchange(gap, 0);
+    }
+    return size;
+  }
+
+  std::int64_t offset_of(std::size_t element) const {
+    std::int64_t offset = 0, rest = static_cast<std::int64_t>(element);
+    for (std::size_t dim = shape_.size(); dim-- > 0; rest /= shape_[dim]) {
+      offset += rest % shape_[dim] * strides_[dim];
+    }
+    return offset;
+  }
+
+  Dims shape_, strides_;
+  Buffer memory_;
+};
+
+Dims row_major(const Dims& shape) {
+  Dims order(shape.size());
+  std::iota(order.rbegin(), order.rend(), 0);
+  return order;
+}
+
+/// Small multiples of 1/64, which every type holds, and whose sums are exact.
+std::vector<double> draw_exact(std::mt19937& generator, std::int64_t count) {
+  std::vector<double> values(static_cast<std::size_t>(count));
+  for (double& value : values) value = static_cast<double>(generator() % 31) / 64 - 0.25;
+  return values;
+}
+
+TEST(Layout, AnyStridesGiveTheBitsOfContiguousTensors) {
+  const Dims shapes[] = {{3, 5},     {131, 300},     {37, 1030},   {1100, 35},
+                         {2, 9, 17}, {41, 96, 3, 3}, {9, 3, 7, 7}, {5, 33, 2, 16, 7}};
+  std::mt19937 generator(1);
+  for (const Precision& precision : kPrecisions) {
+    for (const Dims& shape : shapes) {
+      SCOPED_TRACE(testing::Message() << precision.name << " " << &shape - shapes);
+      Dims weight_order = row_major(shape), grad_order = weight_order;
+      // Without 8-bit moments, random draws follow the weight's memory.
+      if (precision.state == int8 || (precision.master && precision.state == none)) {
+        std::ranges::shuffle(weight_order, generator);
+      }
+      std::ranges::shuffle(grad_order, generator);
+      if (shape.size() == 2) std::ranges::sort(grad_order);
+      Permuted weight(precision.weight, shape, weight_order, generator() % 2 == 0 ? 0 : 3),
+          grad(precision.grad, shape, grad_order, generator() % 2 == 0 ? 0 : 1),
+          plain_weight(precision.weight, shape, row_major(shape)),
+          plain_grad(precision.grad, shape, row_major(shape));
+      const std::vector<double> start = draw_exact(generator, weight.view().size()),
+                                slope = draw_exact(generator, weight.view().size());
+      const auto train = [&](Permuted& own, Permuted& own_grad, int threads) {
+        own.assign(start);
+        own_grad.assign(slope);
+        Group group = group_of(rules::AdamW{.lr = 0.02}, precision);
+        group.ema_decay = 0.5;
+        Optimizer optimizer(group, {.max_grad_norm = 1.0});
+        optimizer.add(own.view(), own_grad.view());
+        for (int step = 0; step < 2; ++step) optimizer.step({.threads = threads});
+        const std::vector<double> trained = own.values();
+        optimizer.swap_in_average();
+        const std::vector<double> averaged = own.values();
+        optimizer.swap_back();
+        return std::array{trained, averaged, own.values()};
+      };
+      EXPECT_TRUE(train(weight, grad, 2) == train(plain_weight, plain_grad, 1));
+    }
+  }
+}
+
+/// The weight after two steps with a sparse gradient, or with the dense one that it stands for.
+std::vector<double> train_rows(const Group& group, const Precision& precision, const Dims& shape,
+                               bool is_sparse, std::int64_t gap) {
+  std::mt19937 generator(2);
+  const std::int64_t count = shape[0] / 2, width = shape[1];
+  Permuted weight(precision.weight, shape, {1, 0}, gap), dense(precision.grad, shape, {1, 0}),
+      values(precision.grad, {count, width}, {1, 0}, gap);
+  weight.assign(draw_exact(generator, weight.view().size()));
+  Dims rows(static_cast<std::size_t>(count));
+  Optimizer optimizer(group);
+  optimizer.add(weight.view(),
+                is_sparse ? Gradient(RowSparse{rows, values.view()}) : Gradient(dense.view()));
+  for (int step = 0; step < 2; ++step) {
+    const std::vector<double> drawn = draw_exact(generator, count * width);
+    std::vector<double> sums(static_cast<std::size_t>(weight.view().size()));
+    auto value = drawn.begin();
+    for (std::int64_t& row : rows) {
+      row = static_cast<std::int64_t>(generator()) % shape[0];
+      for (double& sum : std::span(sums.begin() + row * width, sums.begin() + (row + 1) * width)) {
+        sum += *value++;
+      }
+    }
+    values.assign(drawn);
+    dense.assign(sums);
+    optimizer.step({.threads = 2});
+  }
+  return weight.values();
+}
+
+TEST(Layout, ASparseGradientGivesTheBitsOfTheDenseOne) {
+  const Rule some[] = {rules::SGD{.lr = 0.1}, rules::SGD{.lr = 0.1, .weight_decay = 0.1},
+                       rules::Adagrad{.lr = 0.1}, rules::Adam{.lr = 0.1}};
+  for (const Precision& precision : kPrecisions) {
+    for (const Rule& rule : some) {
+      const Dims shape = &rule - some < 2 ? Dims{2500, 5} : Dims{120, 700};
+      SCOPED_TRACE(testing::Message() << precision.name << " " << &rule - some);
+      const Group group = group_of(rule, precision), lazy = group_of(rule, precision, true);
+      const std::vector<double> expected = train_rows(group, precision, shape, false, 0);
+      EXPECT_TRUE(train_rows(group, precision, shape, true, (&rule - some) / 3) == expected);
+      // With gaps, a lazy update takes each row by itself.
+      EXPECT_TRUE(train_rows(lazy, precision, shape, true, 0) ==
+                  train_rows(lazy, precision, shape, true, 1));
+    }
+  }
+}
+
+TEST(Layout, ARuleThatRestsPassesOverAbsentRowsUntilItsSettingsChange) {
+  // Any arithmetic would turn a signalling NaN into a quiet one.
+  const float untouched = std::numeric_limits<float>::signaling_NaN();
+  std::vector<float> weight{untouched, 1, 1}, values{1};
+  std::vector<std::int32_t> rows{1};
+  Optimizer optimizer(rules::SGD{.lr = 0.5});
+  optimizer.add(weight, RowSparse{rows, values});
+  optimizer.step();
+  EXPECT_EQ(std::bit_cast<std::uint32_t>(weight[0]), std::bit_cast<std::uint32_t>(untouched));
+  EXPECT_EQ(weight[1], 0.5);
+  std::get<rules::SGD>(optimizer.group().rule).weight_decay = 1;
+  optimizer.step();
+  EXPECT_EQ(weight[2], 0.5);
+}
+
+}  // namespace
+}  // namespace stepwell::test
