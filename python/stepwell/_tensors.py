@@ -98,10 +98,3 @@ def readable(name: str, tensor: Tensor) -> Tensor:
     if reason := why_unreadable(tensor):
         raise ValueError(f"{name} {reason}")
     return tensor.resolve_conj().resolve_neg()
-
-
-def wait_for_gpus() -> None:
-    """For those that have tensors. Waiting for another would create a context on it."""
-    for device in range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0):
-        if torch.cuda.memory_reserved(device):
-            torch.cuda.synchronize(device)

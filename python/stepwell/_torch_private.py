@@ -130,6 +130,13 @@ without_torch_function = torch._C.DisableTorchFunctionSubclass
 GRAD_SCALERS_CHECK = "_amp_foreach_non_finite_check_and_unscale_"
 
 
+def wait_for_gpus() -> None:
+    """For those that this process has used. Waiting for another would create a context on it."""
+    for device in range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0):
+        if torch._C._cuda_hasPrimaryContext(device):
+            torch.cuda.synchronize(device)
+
+
 def device_of_scale(scaler: Any) -> torch.device:
     """For a GradScaler that has scaled a loss. It copies to other devices without waiting."""
     return scaler._scale.device if scaler._scale is not None else torch.device("cpu")

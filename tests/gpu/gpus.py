@@ -158,7 +158,7 @@ class SimulatedGpu(TorchFunctionMode):
                 mock.patch("torch.cuda.is_current_stream_capturing", self._is_capturing),
                 mock.patch("torch.cuda.is_initialized", return_value=True),
                 mock.patch("torch.cuda.device_count", return_value=1),
-                mock.patch("torch.cuda.memory_reserved", return_value=1),
+                mock.patch("torch._C._cuda_hasPrimaryContext", return_value=True, create=True),
                 mock.patch("torch.cuda.synchronize", self._synchronize),
                 mock.patch("torch.cuda.is_bf16_supported", return_value=False),
             ):

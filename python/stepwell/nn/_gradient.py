@@ -13,7 +13,6 @@ from torch import Tensor
 from stepwell import _native, _torch_private
 from stepwell._process_groups import has_several_ranks
 from stepwell._teams import Teams
-from stepwell._tensors import wait_for_gpus
 from stepwell.nn import _stand_in
 from stepwell.nn._records import Record
 
@@ -221,7 +220,7 @@ def _for_each(func: Any, tensors: Sequence[Tensor], *args: Any, **kwargs: Any) -
 
 def _unscale(func: Any, tensors: Sequence[Tensor], found_inf: Tensor, inverse: Tensor) -> None:
     if inverse.is_cpu:  # GradScaler has only queued the copy of its scale to the host.
-        wait_for_gpus()
+        _torch_private.wait_for_gpus()
     if dense := [each for each in tensors if not isinstance(each, RowGradient)]:
         func(dense, found_inf, inverse)
     for each in tensors:

@@ -3,8 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from stepwell import _native
-from stepwell._tensors import wait_for_gpus
+from stepwell import _native, _torch_private
 from stepwell.optim._alarms import Alarms, LossScaling
 from stepwell.optim._contents import Contents
 from stepwell.optim._graphs import Captures
@@ -48,7 +47,7 @@ class Parts:
             self.status.follow(groups)
             self.stepper.fetch_status(self.status)
         elif any(p.is_cuda for group in groups for p in group["params"]):  # As inside backward.
-            wait_for_gpus()
+            _torch_private.wait_for_gpus()
             self.stepper.raise_gpu_fault()
 
     def put_numbers_into(self, state_dict: dict[str, Any], groups: list[Group]) -> None:
