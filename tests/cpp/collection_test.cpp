@@ -68,7 +68,7 @@ TEST(Collection, PartsOfItAreReadAndTrainedInOneUpdate) {
     features.lookup_rows(feature, keys, rows);
     EXPECT_EQ(rows, expected);
   }
-  EXPECT_EQ(features.table(1).size() + features.table(2).size(), 3);
+  EXPECT_EQ(features.table(1).stats().rows + features.table(2).stats().rows, 3);
   const std::size_t twice[] = {0, 0};
   EXPECT_THROW(features.lookup(2, inputs, pooled, twice), InvalidArgument);
 }
