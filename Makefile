@@ -86,7 +86,7 @@ test-recipes: $(PACKAGE) $(VENV)/.group-test $(VENV)/.group-recipes
 	HF_HUB_OFFLINE=1 $(VENV)/bin/python -m pytest $(addprefix tests/python/trainers/test_,deepspeed.py recipes.py)
 
 # The oldest PyTorch that pyproject.toml allows, in an environment of its own.
-OLDEST_TORCH = $(shell sed -n 's/^torch = \["torch>=\(.*\)"\]/torch==\1/p' pyproject.toml)
+OLDEST_TORCH = $(shell sed -n 's/^torch = \["torch>=\([0-9.]*\).*/torch==\1/p' pyproject.toml)
 OLDEST := $(CURDIR)/build/oldest
 test-oldest: wheel test-cpp
 	$(PYTHON) -m venv $(OLDEST)
