@@ -46,8 +46,8 @@ class TableCollection {
     /// A key that stands for none: it is not counted, gets no row, and has no share of a mean.
     std::optional<std::uint64_t> padding;
     /// Multiplies the learning rate of the feature's table. At 0 the table is frozen: it is only
-    /// looked up, needs no rule, and has no part in a norm. Features that share a table take that
-    /// of the first.
+    /// looked up (so do not evict() from it), needs no rule, and has no part in a norm. Features
+    /// that share a table take that of the first.
     double lr_scale = 1;
   };
 

@@ -16,7 +16,7 @@ from stepwell import rules
 from stepwell._native import Table, TableUpdate, Ticket, embed, executor, ticket_for
 from stepwell._settings import Rule
 from stepwell._signals import interruptibly
-from stepwell._table_arguments import as_keys, settings_from
+from stepwell._table_arguments import as_keys, settings_from, whole
 
 Keys = NDArray[np.int64]
 Floats = NDArray[np.float32]
@@ -98,6 +98,16 @@ class Rows(Team):
 
     # A weak reference that lives while a module holds the table, once an optimizer has stepped it.
     _trained_through: Callable[[], object] | None = None
+    _frozen_by: Callable[[], object] | None = None  # The same, for a module with its lr_scale at 0.
+
+    def _age_limit(self, unseen: int) -> int:
+        """Checks the argument of `evict`."""
+        if self._frozen_by and self._frozen_by():
+            raise ValueError(
+                "evict: this table has lr_scale=0, so no id counts as seen and none could come "
+                "back; leave it out, or call erase()"
+            )
+        return whole("unseen", unseen)
 
     def __contains__(self, key: object) -> NoReturn:
         raise TypeError("a table has no `in`; call contains(keys), which takes many at once")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -34,6 +35,9 @@ class Teams:
         self._trains = [*map(any, scales)]
         if self.all[0]._is_read_first:
             self.all[0]._lr_scales = scales[0]
+        for table, scale in zip(tables, lr_scales, strict=False):
+            if scale == 0:
+                table._frozen_by = weakref.ref(self)
         self.checking_arguments = self.all[0]._checking_arguments
 
         self._local = tables if order == [LocalTeam] else None

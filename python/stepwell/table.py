@@ -136,7 +136,7 @@ class Table(Rows):
         `pull` and `assign` reset a key's age to 0. Returns how many of the erased keys had a row.
         It scans the table. Paddle calls it `shrink(unseen + 1)`.
         """
-        return self._native.evict(whole("unseen", unseen))
+        return self._native.evict(self._age_limit(unseen))
 
     def configure(
         self,

@@ -116,6 +116,7 @@ class _Load:
             places, states = saved.tables(self._model), saved.optimizers(self._optimizers)
             with torch.no_grad():
                 self._values = self._read_values()
+                self._model.check_features(self._values)
                 self._states = [
                     live.decode(state, self._decode)
                     for live, state in zip(self._optimizers, states, strict=True)

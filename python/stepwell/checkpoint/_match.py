@@ -100,7 +100,10 @@ class Match:
         for index, (own, state) in enumerate(zip(live, saved, strict=True)):
             if difference := own.difference(state):
                 which = f"optimizer {index}" if len(live) > 1 else "optimizer"
-                raise ValueError(f"{self._path} is not a checkpoint of this {which}: {difference}")
+                raise ValueError(
+                    f"{self._path} is not a checkpoint of this {which}: {difference}; to leave a "
+                    "group unread, name its parameters in skip="
+                )
         return saved
 
     def tables(self, model: LiveModel) -> list[int]:

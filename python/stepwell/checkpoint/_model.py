@@ -62,7 +62,7 @@ class LiveModel:
         self.parameter_names: dict[Tensor, str] = {
             parameter: plain_name(model, name) for name, parameter in model.named_parameters()
         }
-        self.modules: list[TableModule] = []
+        self._entries: dict[str, TableModule] = {}  # By the name of its `_extra_state`.
         self.tables: list[LiveTable] = []
         self.snapshots: list[list[str]] = []  # The names of tables that have no rows to save.
         self.placeholders: set[str] = set()  # The values that only stand for rows.
@@ -72,7 +72,7 @@ class LiveModel:
     def _read_versions(self) -> list[int]:
         counted = (p for p in self.parameter_names if not (is_lazy(p) or p.is_inference()))
         versions = [_torch_private.version_of(local(parameter)) for parameter in counted]
-        return versions + [module._link.steps_begun for module in self.modules]
+        return versions + [module._link.steps_begun for module in self._entries.values()]
 
     def has_changed(self) -> bool:
         """Whether a parameter was written, or a table took a step, since this was made."""
@@ -83,9 +83,10 @@ class LiveModel:
         for path, module in self._model.named_modules(remove_duplicate=False):
             if not isinstance(module, TableModule):
                 continue
-            self.modules.append(module)
             keys = (f"{path}.{key}".lstrip(".") for key in ("handle", "_extra_state"))
-            self.placeholders.update(plain_name(self._model, key) for key in keys)
+            handle, entry = (plain_name(self._model, key) for key in keys)
+            self.placeholders |= {handle, entry}
+            self._entries[entry] = module
             for own_name, rows in module._named_tables().items():
                 name = [plain_name(self._model, path), own_name]
                 if isinstance(rows, Table | ShardedTable):
@@ -107,6 +108,12 @@ class LiveModel:
         for table, native in zip(self.tables, tables, strict=True):
             module, name = table.uses[0]
             module._warn_if_replaced({name: Table._wrap(native)}, from_state_dict=True)
+
+    def check_features(self, values: dict[str, Any]) -> None:
+        """Refuses a collection that was saved with its features in another order."""
+        for name, module in self._entries.items():
+            if isinstance(entry := values.get(name), Tensor) and len(entry):
+                module._split_saved(entry.numpy(), any_tables=True)
 
     def may_fail_half_way(self) -> bool:
         """Whether a load runs a hook or an override, or meets a tensor that refuses a write."""
@@ -154,9 +161,9 @@ class LiveModel:
 
     def take_tables(self, tables: list[_native.Table]) -> None:
         """Takes a table for each of `self.tables`. It cannot fail."""
-        loaded: dict[TableModule, dict[str, _native.Table]] = {each: {} for each in self.modules}
+        loaded: dict[TableModule, dict[str, _native.Table]] = {}
         for table, native in zip(self.tables, tables, strict=True):
             for module, name in table.uses:
-                loaded[module][name] = native
+                loaded.setdefault(module, {})[name] = native
         for module, natives in loaded.items():
             module._take_loaded(natives)

@@ -26,7 +26,8 @@ def _matching(patterns: Sequence[str], names: set[str]) -> set[str]:
         if not own:
             raise ValueError(
                 f"checkpoint.load: skip has {pattern!r}, which matches nothing in the model or the "
-                f"checkpoint. Their names are like {sorted(names)[:: len(names) // 6 + 1]}"
+                f"checkpoint. Their names are like {sorted(names)[:: len(names) // 6 + 1]}. A "
+                "feature that shares a table has no name here"
             )
         skipped |= own
     return skipped

@@ -153,7 +153,7 @@ class ParameterServer(ServerClient):
 
     def evict(self, unseen: int) -> int:
         """As `Table.evict`."""
-        return sum(self._settled().ask("evict", whole("unseen", unseen)))
+        return sum(self._settled().ask("evict", self._age_limit(unseen)))
 
     def configure(
         self,

@@ -28,7 +28,6 @@ from stepwell._table_arguments import (
     native_options,
     row_type_or_saved,
     type_name,
-    whole,
 )
 from stepwell.distributed._collectives import on_all_ranks
 from stepwell.distributed._sharded_team import ShardedTeam
@@ -137,7 +136,7 @@ class ShardedTable(Rows):
 
     def evict(self, unseen: int) -> int:
         """As `Table.evict`, with the same argument on every rank."""
-        each = self._on_all_ranks("evict", lambda: whole("unseen", unseen))
+        each = self._on_all_ranks("evict", lambda: self._age_limit(unseen))
         if len(set(each)) > 1:
             raise ValueError(f"ShardedTable.evict: every rank must pass the same age, got {each}")
         return sum(self._on_all_ranks("evict", lambda: self._native.evict(each[0])))

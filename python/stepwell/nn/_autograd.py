@@ -40,14 +40,14 @@ class ReadRows(torch.autograd.Function):
         call: tuple[Link, _native.Ticket, bool, Weights | None],
         *_: Tensor,
     ) -> Tensor:
-        """`call` has the link, the ticket, whether the module was training, and the weights."""
+        """`call` has the link, the ticket, whether ids may lack rows, and the weights."""
         ctx.call = handle, *call
         return rows[0]  # In a list, since autograd would return a view of an argument.
 
     @staticmethod
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        handle, link, ticket, training, weights = ctx.call
+        handle, link, ticket, may_lack_rows, weights = ctx.call
         if weights and grad.requires_grad and torch.is_grad_enabled():
             raise RuntimeError(
                 "create_graph=True cannot differentiate the gradients of a collection's weights"
@@ -56,8 +56,8 @@ class ReadRows(torch.autograd.Function):
             grad = readable("the gradient of a table's output", grad).to_dense()
             grad = grad.to("cpu", torch.float32)
         if not weights:  # Then this node runs only for the handle's sake.
-            link.record(handle, ticket, training, grad)
+            link.record(handle, ticket, may_lack_rows, grad)
             return None, None, None
         if handle is not None and _torch_private.will_accumulate(ctx.next_functions[0][0]):
-            link.record(handle, ticket, training, grad)
+            link.record(handle, ticket, may_lack_rows, grad)
         return None, None, None, *_weight_gradients(ticket, weights, grad.contiguous())

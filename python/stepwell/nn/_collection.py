@@ -16,8 +16,9 @@ from stepwell.nn._feature import Feature, as_features, chosen, column_of, split
 from stepwell.nn._feature_inputs import FeatureInputs
 from stepwell.nn._module import Bytes, TableModule, new_table
 
-# A collection's entry in state_dict() has its serialized tables end to end, then a JSON object with
-# the size of each by name, then that object's length in 8 bytes, little-endian, and then this mark.
+# A collection's entry in state_dict() has its serialized tables end to end; a JSON object with the
+# features in order, each with its table's size, or null if it shares one; that object's length in 8
+# bytes, little-endian; and this mark. Earlier releases left out the features that share a table.
 _MARK = b"stepwell tables 1"
 
 
@@ -154,22 +155,30 @@ class EmbeddingBagCollection(TableModule):
         return {feature: place for place, (feature, column) in columns if column.table == name}
 
     def _join_saved(self, saved: dict[str, Bytes]) -> Bytes:
-        sizes = json.dumps({name: len(saved.get(name, ())) for name in self.tables}).encode()
+        own = {name: len(saved.get(name, ())) for name in self.tables}
+        sizes = json.dumps({name: own.get(name) for name in self._inputs.columns}).encode()
         footer = sizes + len(sizes).to_bytes(8, "little") + _MARK
         return np.concatenate([*saved.values(), np.frombuffer(footer, np.uint8)])
 
-    def _split_saved(self, entry: Bytes) -> dict[str, Bytes]:
+    def _split_saved(self, entry: Bytes, *, any_tables: bool = False) -> dict[str, Bytes]:
         damaged = ValueError("this state is not that of an EmbeddingBagCollection, or is damaged")
         rest, length, mark = np.split(entry, [-len(_MARK) - 8, -len(_MARK)])
         rows, footer = np.split(rest, [max(0, len(rest) - int.from_bytes(length.data, "little"))])
         if mark.tobytes() != _MARK:
             raise damaged
         try:
-            sizes = json.loads(footer.tobytes())
+            features = json.loads(footer.tobytes())
+            sizes = {name: size for name, size in features.items() if size is not None}
             pieces = np.split(rows, np.cumsum(list(sizes.values()), dtype=np.int64)[:-1])
         except (ValueError, TypeError, AttributeError, OverflowError):
             raise damaged from None
-        if sizes.keys() != self._link.tables.keys():
+        order = [name for name in self._inputs.columns if name in features]
+        if order != [name for name in features if name in order]:
+            raise ValueError(
+                f"the saved collection has its features in the order {list(features)}, and this "
+                f"one {order}, so later layers would get other columns; declare them as saved"
+            )
+        if sizes.keys() != self._link.tables.keys() and not any_tables:
             raise ValueError(
                 f"the saved collection has the tables {list(sizes)}, and this one has "
                 f"{list(self.tables)}; to take some over, load it into a collection like the "

@@ -89,7 +89,9 @@ class FeatureInputs:
         missing = [name for name in self._names if name not in names]
         unknown = [name for name in names if name not in self._numbers and not self._ignores_others]
         faults = [f"lacks the features {missing}"] if missing else []
-        faults += [f"has the unknown features {unknown}"] if unknown else []
+        faults += (
+            [f"has the unknown features {unknown}, which only= would ignore"] if unknown else []
+        )
         if faults:
             raise ValueError(f"the input {', and '.join(faults)}")
 

@@ -25,9 +25,10 @@ from stepwell.nn._link import Link
 def _refusal(name: str) -> RuntimeError:
     return RuntimeError(
         f"{name} was given the handle of a stepwell.nn table, and cannot reach its rows. Leave "
-        "module.handle out, and instead:\n"
+        "module.handle and its _extra_state out, and instead:\n"
         "  to set rows, use init= or table.assign(), and to read them, table.items()\n"
-        "  to copy them, as for a target network or an average, use load_state_dict()\n"
+        "  to copy them, as for a target network, use the module's load_state_dict()\n"
+        "  to average them, assign() the average of what items() and lookup() give\n"
         "  to train them, use stepwell.optim, whose weight_decay is a penalty\n"
         "  for other penalties, hooks and autograd.grad, use the module's output\n"
         "  under FSDP, pass what stepwell.distributed.shard(model) returns as ignored_params"

@@ -89,10 +89,11 @@ class Link:
                 "them, or pass local=True"
             )
 
-    def record(self, handle: Tensor, ticket: _native.Ticket, training: bool, grad: Tensor) -> None:
+    def record(
+        self, handle: Tensor, ticket: _native.Ticket, may_lack_rows: bool, grad: Tensor
+    ) -> None:
         """Keeps the gradient of one forward pass's output: float32 on the CPU."""
-        if not training:  # Otherwise the forward pass has checked.
-            self.check_ranks()
+        self.check_ranks()
         if self.process != os.getpid():
             self._check_process(handle)
         if self.teams.have_other_workers:
@@ -106,7 +107,7 @@ class Link:
             elif len(self.pending) >= _MOST_RECORDS:
                 self.pending[:] = [summed(self.pending, list(self.tables.values()))]
             self.pending.append(record)
-            self._lacks_rows |= not training and ticket.has_keys_without_rows()
+            self._lacks_rows |= not may_lack_rows and ticket.has_keys_without_rows()
 
     def records(self) -> Records:
         """The gradients for a step that is about to begin. An error continues "the table ..."."""

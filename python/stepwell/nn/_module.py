@@ -77,11 +77,11 @@ class TableModule(torch.nn.Module):
         return {}
 
     def _join_saved(self, saved: dict[str, Bytes]) -> Bytes:
-        """Makes the entry in `state_dict()` from the serialized tables, of which there are some."""
+        """Makes the entry in `state_dict()` from the serialized tables, which may be none."""
         raise NotImplementedError
 
-    def _split_saved(self, entry: Bytes) -> dict[str, Bytes]:
-        """Undoes `_join_saved`. It refuses the entry of a module with other tables."""
+    def _split_saved(self, entry: Bytes, *, any_tables: bool = False) -> dict[str, Bytes]:
+        """Undoes `_join_saved`. It refuses another order of features, and other tables."""
         raise NotImplementedError
 
     @property
@@ -127,12 +127,12 @@ class TableModule(torch.nn.Module):
         """Copies the rows, their optimizer state and the settings into one uint8 tensor."""
         tables = self._named_tables()
         if _state_dicts.rows_left_out.is_on():
-            return torch.empty(0, dtype=torch.uint8, device="cpu")
+            return torch.from_numpy(self._join_saved({}))
         if shared := [t for t in tables.values() if t._is_shared and not t._is_read_only]:
             return _state_dicts.RowsElsewhere(self, type(shared[0]).__name__)
         saved = {name: table._serialize() for name, table in tables.items() if not table._is_shared}
-        entry = torch.from_numpy(self._join_saved(saved) if saved else np.empty(0, np.uint8))
-        if self.local and len(entry) and has_several_ranks():
+        entry = torch.from_numpy(self._join_saved(saved))
+        if self.local and saved and has_several_ranks():
             entry = entry.as_subclass(_state_dicts.RowsOfOneRank)
         return _state_dicts.marked(entry, self)
 
@@ -283,6 +283,6 @@ class TableModule(torch.nn.Module):
             rows = rows.to(place.device, dtype)
         anchor = handle if trains and not link.teams.are_read_only else None
         if weights or (anchor is not None and torch.is_grad_enabled()):
-            call = link, ticket, training, weights
+            call = link, ticket, training or not count, weights
             rows = ReadRows.apply(anchor, [rows], call, *(weights[0] if weights else ()))
         return rows

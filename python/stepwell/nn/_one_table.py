@@ -6,6 +6,8 @@ import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
+import numpy as np
+
 from stepwell import _native
 from stepwell._rows import Rows
 from stepwell._table_arguments import ModuleOptions, as_keys
@@ -94,7 +96,7 @@ class OneTableModule(TableModule):
         return self._seed_was_given
 
     def _join_saved(self, saved: dict[str, Bytes]) -> Bytes:
-        return saved[""]
+        return saved.get("", np.empty(0, np.uint8))
 
-    def _split_saved(self, entry: Bytes) -> dict[str, Bytes]:
+    def _split_saved(self, entry: Bytes, *, any_tables: bool = False) -> dict[str, Bytes]:
         return {"": entry}

@@ -101,3 +101,20 @@ def test_bad_patterns_are_refused_and_change_nothing(tmp_path):
         with pytest.raises((ValueError, TypeError), match=message):
             load(tmp_path, new, None, skip=skip)
     assert torch.equal(new.body.bias, before)
+
+
+def test_tables_resume_under_another_rule_beside_the_same_dense_state(tmp_path):
+    def combined(model, rule):
+        tables = [model.features.handle, model.single.handle]
+        dense = [*model.body.parameters(), *model.heads.parameters()]
+        return optim.Combined([rule(tables), optim.Adam(dense)], loss_scale=2.0)
+
+    old, new = Model({"a": 1}, {"b": 1}, 0), Model({"a": 1}, {"b": 1}, 1)
+    old.train_by(old_optimizer := combined(old, optim.Adam), 2)
+    save(tmp_path, old, old_optimizer)
+    load(tmp_path, new, optimizer := combined(new, optim.Adagrad), skip=["*.handle"])
+    assert contents(new.single.table) == contents(old.single.table)
+    for table in (new.single.table, new.features.tables["a"]):
+        table.reset_state()
+    new.train_by(optimizer, 1)
+    assert optimizer.state[new.body.bias]["step"] == 3

@@ -1,6 +1,8 @@
 """A collection that is read in parts: `only`, `rows` and `lr_scale`, against plain PyTorch."""
 
 import copy
+import functools
+import gc
 import pickle
 
 import numpy as np
@@ -163,3 +165,39 @@ def test_averaged_state_dicts_are_refused_and_converted_ones_load():
     assert contents(models[0].features.tables["item"]) == contents(
         models[1].features.tables["item"]
     )
+
+
+def test_a_frozen_table_is_not_evicted():
+    model = Towers()
+    table = model.features.tables["country"]
+    with pytest.raises(ValueError, match="lr_scale=0"):
+        table.evict(unseen=0)
+    del model
+    gc.collect()
+    assert table.evict(unseen=0) == len(KEYS)
+
+
+def test_unknown_negatives_do_not_stop_a_step_in_eval():
+    features = Towers().features.eval()
+    before = features.tables["item"].lookup([97])
+    features.rows("item", torch.tensor([97, 98]), count=False).sum().backward()
+    optim.SGD(features.parameters(), lr=1).step()
+    assert_close(features.tables["item"].lookup([97]), before - 1)
+
+
+@pytest.mark.parametrize("order", ["bac", "acb"])
+@pytest.mark.parametrize("route", ["state_dict", "snapshots", "checkpoint"])
+def test_features_in_another_order_are_refused(order, route, tmp_path):
+    given = {"a": 2, "b": 2, "c": Feature(table="a")}
+    saved, other = (EmbeddingBagCollection({n: given[n] for n in own}) for own in ("abc", order))
+    saved(torch.ones(1, 3, dtype=torch.int64))
+    for name in "ab" if route == "snapshots" else ():
+        saved.tables[name].export(tmp_path / name)
+        saved.tables[name] = other.tables[name] = stepwell.Snapshot(tmp_path / name)
+    load = functools.partial(other.load_state_dict, saved.state_dict())
+    if route == "checkpoint":
+        stepwell.checkpoint.save(tmp_path, saved, None)
+        load = functools.partial(stepwell.checkpoint.load, tmp_path, other, None)
+    with pytest.raises(ValueError, match="in the order"):
+        load()
+    assert len(other.tables["b"]) == (route == "snapshots")
