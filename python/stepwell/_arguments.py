@@ -4,6 +4,8 @@ import sys
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
+
 _POWERS = ("beta1_pows", "beta2_pows")
 _ONE_OR_EACH = ("lr", "l2", "coeff", "lr_ratio", "with_decay")  # One value may serve all tensors.
 _OPTIONAL = ("master_params", "moments2_max")
@@ -29,6 +31,8 @@ def as_gradient(grad: Any) -> Any:
 
 
 def _is_list(value: object) -> bool:
+    if type(value) in (list, tuple, float, int, bool):  # The tests below are slow.
+        return isinstance(value, (list, tuple))
     return isinstance(value, Iterable) and not (
         hasattr(value, "__dlpack__") or isinstance(value, (str, bytes, Mapping))
     )
@@ -56,7 +60,8 @@ def _spread(value: Any, count: int, *, keep_array: bool) -> tuple[Any, ...]:
 
 def _mark_changed(params: tuple[Any, ...]) -> None:
     """Lets autograd notice a backward pass through weights that have since been updated."""
-    if torch := sys.modules.get("torch"):
+    params = tuple(p for p in params if type(p) is not np.ndarray)
+    if params and (torch := sys.modules.get("torch")):
         torch.autograd.graph.increment_version([p for p in params if isinstance(p, torch.Tensor)])
     if paddle := sys.modules.get("paddle"):
         for param in params:

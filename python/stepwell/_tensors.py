@@ -14,10 +14,11 @@ from stepwell import _native, _torch_private
 
 # The attribute that makes a parameter the handle of a table. bindings/torch/reader.cpp uses it.
 LINK = "_stepwell_link"
+_ORDINARY = (Tensor, torch.nn.Parameter)  # Handles and DTensors have classes of their own.
 
 
 def is_dtensor(tensor: object) -> bool:
-    return hasattr(type(tensor), "placements")
+    return type(tensor) not in _ORDINARY and hasattr(type(tensor), "placements")
 
 
 def plain(handle: Tensor) -> Tensor:
@@ -28,6 +29,8 @@ def plain(handle: Tensor) -> Tensor:
 
 def local(tensor: Any) -> Tensor:
     """This rank's elements, in the same memory."""
+    if type(tensor) in _ORDINARY:
+        return tensor  # type: ignore[no-any-return]
     if hasattr(tensor, LINK):
         return plain(tensor)
     result: Tensor = _torch_private.local_part(tensor) if is_dtensor(tensor) else tensor

@@ -96,25 +96,27 @@ def averaged(contents: Contents, parts: Parts) -> Iterator[None]:
             swap(False)
 
 
-def groups_to_switch(contents: Contents, train: bool) -> list[int]:
+def groups_to_switch(contents: Contents, train: bool) -> set[int]:
     pairs = enumerate(zip(contents.names, contents.groups, strict=True))
-    return [i for i, (name, g) in pairs if name == SCHEDULE_FREE and g["train_mode"] != train]
+    return {i for i, (name, g) in pairs if name == SCHEDULE_FREE and g["train_mode"] != train}
 
 
-def _switched(contents: Contents, member: Member, train: bool) -> tuple[_state.State, Any]:
+def _switched(
+    contents: Contents, member: Member, state: _state.State, train: bool
+) -> tuple[_state.State, Any]:
     """The state after the switch, and the native call's arguments.
 
     The state is a new dict, so that a `state_dict()` from eval mode keeps its y.
     """
-    param, key = member.param, _keys.TRAINING_POINT
-    state = contents.conformed(member, contents.state[param])  # The model may have been moved.
+    param, key, state = member.param, _keys.TRAINING_POINT, dict(state)
     if not train:
         state[key] = _state.empty_like(param, _state.wide_dtype(param))
     y = state.pop(key, None) if train else state[key]
-    master = _state.master_in(state, contents.spec(member).master_dtype, param)
-    beta1 = float(contents.groups[member.group]["betas"][0])
-    checksum, z = _state.checksum_in(state, param), local(state["z"])
-    return state, (local(param), master, checksum, z, local(y), beta1)
+    name = param.itemsize == 2 and _keys.MASTERS.get(contents.spec(member).master_dtype)
+    master = local(state[name]) if name else None
+    checksum = state[_keys.CHECKSUM] if name == _keys.REMAINDER else None
+    beta1 = contents.groups[member.group]["betas"][0]
+    return state, (local(param), master, checksum, local(state["z"]), local(y), beta1)
 
 
 def switch(contents: Contents, parts: Parts, train: bool, *, for_autograd: bool = True) -> None:
@@ -124,25 +126,29 @@ def switch(contents: Contents, parts: Parts, train: bool, *, for_autograd: bool 
     """
     due, wrapper = groups_to_switch(contents, train), _zero.wrapper_around(contents, parts)
     if not train or any(_keys.TRAINING_POINT in state for state in contents.state.values()):
-        _refuse_fsdp1(contents, (each.param for each in contents.members()))
+        _refuse_fsdp1(contents, (p for group in contents.groups for p in group["params"]))
     parts.masters.settle(contents)
+    held = ((m, contents.state.get(m.param, {})) for m in contents.members() if m.group in due)
+    stepped = [(m, state) for m, state in held if "z" in state and float(state.get("step", 1)) > 0]
+    params = [member.param for member, _ in stepped]
 
-    def has_stepped(param: Tensor) -> bool:
-        state = contents.state.get(param, {})
-        return "z" in state and bool(state.get("step", 1) > 0)
-
-    members = (each for each in contents.members() if each.group in due)
-    changes = {m.param: _switched(contents, m, train) for m in members if has_stepped(m.param)}
+    def show(states: Iterable[tuple[Member, _state.State]]) -> list[_state.State]:
+        changes = [_switched(contents, member, state, train) for member, state in states]
+        native = _native.show_training_point if train else _native.show_average
+        native([arguments for _, arguments in changes])
+        return [state for state, _ in changes]
 
     def write() -> None:
-        show = _native.show_training_point if train else _native.show_average
-        show([arguments for _, arguments in changes.values()])
-        contents.state.update({param: state for param, (state, _) in changes.items()})
+        try:
+            states = show(stepped)
+        except (KeyError, TypeError, ValueError):  # The model may have been moved or cast.
+            states = show((member, contents.conformed(member, state)) for member, state in stepped)
+        contents.state.update(zip(params, states, strict=True))
         for index in due:
             contents.groups[index]["train_mode"] = train
             if wrapper:  # It saves its own copy of the groups, and steps with that.
                 wrapper.param_groups[index]["train_mode"] = train
-        _weights_have_changed(list(changes), for_autograd=for_autograd)
+        _weights_have_changed(params, for_autograd=for_autograd)
 
     uninterrupted(write)
     if wrapper:

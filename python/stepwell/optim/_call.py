@@ -90,10 +90,10 @@ class Call:
                 f"{name} has been used by another optimizer, with in_backward=True; "
                 "delete that one, and its scheduler"
             )
-        if grad.is_sparse and grad.sparse_dim() == 1 and not why_unreadable(grad):
+        if grad.is_sparse and grad.sparse_dim() == 1 and not _torch_private.is_wrapper(grad):
             # With its duplicates: coalesce() would sum them in 16 bits.
             indices, values = _torch_private.sparse_parts(grad)
-            return indices[0], readable(name, values)
+            return readable(name, indices)[0], readable(name, values)
         grad = readable(name, grad)
         if grad.layout == torch.strided:
             return None, grad

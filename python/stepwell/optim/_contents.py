@@ -58,6 +58,7 @@ class Contents:
         self.operation, self.stepper = operation, stepper
         self.groups, self.rules, self.state = groups, rules, state
         self.names = [rule.native_name(group) for rule, group in zip(rules, groups, strict=True)]
+        self._specs: dict[tuple[int, torch.dtype, int], _native.StateSpec] = {}
 
     def members(self) -> Iterator[Member]:
         pairs = ((index, p) for index, group in enumerate(self.groups) for p in group["params"])
@@ -80,10 +81,11 @@ class Contents:
         return self.groups[member.group].get("ema_decay") is not None
 
     def spec(self, member: Member) -> _native.StateSpec:
-        index, dtype = member.group, native_dtype(member.param.dtype)
-        return self.stepper.state_spec(
-            self.groups[index], self.names[index], dtype, member.param.dim()
-        )
+        index, dtype, dimensions = key = member.group, member.param.dtype, member.param.dim()
+        if key not in self._specs:
+            group, name = self.groups[index], self.names[index]
+            self._specs[key] = self.stepper.state_spec(group, name, native_dtype(dtype), dimensions)
+        return self._specs[key]
 
     def conformed(
         self, member: Member, given: Mapping[str, Any], adopted: Mapping[str, Any] | None = None

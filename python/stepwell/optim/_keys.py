@@ -5,6 +5,7 @@ has a key of its own, so a tool that casts state to the parameter's dtype cannot
 another.
 """
 
+import functools
 import sys
 
 import torch
@@ -27,6 +28,7 @@ COMPACT = {DType.bfloat16: ("_bf16", None), DType.int8: ("_int8", SCALES_SUFFIX)
 ENCODINGS = (DType.float32, *COMPACT)
 
 
+@functools.cache
 def of_moment(name: str, dtype: DType) -> tuple[str, str | None]:
     """The keys of its values and of its scales."""
     values, scales = COMPACT.get(dtype, _FULL_SIZE)
@@ -34,6 +36,7 @@ def of_moment(name: str, dtype: DType) -> tuple[str, str | None]:
     return sys.intern(name + values), scales and sys.intern(name + scales)
 
 
+@functools.lru_cache
 def moment_name(key: str) -> str:
     """torch.optim's key for the moment that `key` holds a part of. Any other key is returned."""
     suffixes = (suffix for pair in COMPACT.values() for suffix in pair if suffix)

@@ -26,19 +26,18 @@ def _kind_in(state: Mapping[str, Any]) -> DType:
 def _is_stale(narrow: Tensor, master: Tensor, state: Mapping[str, Any]) -> bool:
     """Whether a bf16 weight has been overwritten since its remainder was stored."""
     checksum = _state.checksum_in(state, narrow)
-    if master.dtype != torch.int16 or checksum is None or checksum == 0 or not master.any():
+    if master.dtype != torch.int16 or checksum is None or not (stored := checksum.item()):
         return False
-    return _native.master_checksum(narrow, master) != checksum.item()
+    return _native.master_checksum(narrow, master) != stored and bool(master.any())
 
 
-@torch.no_grad()
 def value_of(param: Tensor, state: Mapping[str, Any]) -> Tensor:
     """A copy of the weight in 32 bits or more, as the next step will take it.
 
     After a cast the master is of another type than the weight. It then counts for the elements that
     still have the values which it belongs to.
     """
-    weight = readable("master_weight: the weight", local(param))
+    weight = readable("master_weight: the weight", local(param)).detach()
     result, kind = _state.empty_like(param, _state.wide_dtype(param)), _kind_in(state)
     master, own = _state.master_in(state, kind, param), local(result)
     if master is None or param.is_complex():
@@ -62,9 +61,9 @@ def checked_value_of(contents: Contents, member: Member) -> Tensor:
     param, state = member.param, contents.state.get(member.param, {})
     if param.element_size() == 2 and contents.spec(member).master_dtype == DType.none:
         state = {}
-    value, master = value_of(param, state), _state.master_in(state, DType.int16, param)
-    is_split = master is not None and param.dtype == torch.bfloat16
-    if is_split and _is_stale(readable("the weight", local(param)), master, state):  # type: ignore[arg-type]
+    value = value_of(param, state)
+    master = _state.master_in(state, DType.int16, param) if param.dtype == torch.bfloat16 else None
+    if master is not None and _is_stale(readable("the weight", local(param)), master, state):
         raise RuntimeError(
             f"{contents.operation}: {contents.name(member.id)} has been overwritten, so its low "
             "bits are those of another weight. Load the optimizer's state that was saved with the "
@@ -98,12 +97,13 @@ def store(contents: Contents, member: Member, value: Tensor) -> bool:
         return False
     # All of the state, as PyTorch's checkpoint tools take any that is there to be complete.
     conformed = contents.conformed(member, {key: None} | state)
-    exact = local(value).to("cpu", torch.float32)
-    weight = torch.empty_like(exact, dtype=param.dtype)
-    master = torch.empty_like(exact, dtype=conformed[key].dtype)
+    exact, own = local(value).to("cpu", torch.float32), (local(param), local(conformed[key]))
+    is_direct = param.is_cpu and _native.is_plain_tensor(own[0]) and not exact.is_set_to(own[1])
+    weight, master = own if is_direct else (torch.empty_like(exact, dtype=t.dtype) for t in own)
     _native.split_master(exact, weight, master)
-    local(param).data.copy_(weight)
-    local(conformed[key]).copy_(master)
+    if not is_direct:
+        own[0].data.copy_(weight)
+        own[1].copy_(master)
     if key == _keys.REMAINDER:
         conformed[_keys.CHECKSUM].fill_(_native.master_checksum(weight, master))
     contents.state[param].clear()

@@ -59,7 +59,9 @@ def weights_of(
         elif _is_narrow(entry) and id(entry) not in done:
             _refuse_if_trained_elsewhere(contents.operation, key, entry)
             done[id(entry)] = entry.detach().float()
-        result[key] = done.setdefault(id(entry), _detached(entry))
+        elif id(entry) not in done:
+            done[id(entry)] = _detached(entry)
+        result[key] = done[id(entry)]
     return result
 
 
@@ -79,6 +81,8 @@ def _detached(entry: Tensor) -> Tensor:
 
 def _matched(model: Module, entries: dict[str, Any], weights: Mapping[str, Any]) -> dict[str, str]:
     """For each key of `weights` that the model has, however either was wrapped: the model's key."""
+    if weights.keys() <= entries.keys():
+        return {key: key for key in weights}
     own = {plain_name(model, key): key for key in entries} | {key: key for key in entries}
     matches = {}
     for key in weights:
@@ -87,6 +91,14 @@ def _matched(model: Module, entries: dict[str, Any], weights: Mapping[str, Any])
         if found := own.get(key) or own.get(bare) or own.get(bare.removeprefix("module.")):
             matches[key] = found
     return matches
+
+
+def _overflows(value: Tensor, dtype: torch.dtype) -> bool:
+    if value.dtype == torch.float32 and value.layout == torch.strided and value.numel():
+        low, high = value.aminmax()  # One pass settles the usual case.
+        if -low.item() <= torch.finfo(dtype).max >= high.item():
+            return False
+    return bool((value.isfinite() & value.to(dtype).isinf()).any())
 
 
 def _fitted(key: str, value: object, entry: Tensor) -> Tensor:
@@ -99,7 +111,7 @@ def _fitted(key: str, value: object, entry: Tensor) -> Tensor:
         whole = whole.full_tensor()
     if _is_narrow(entry) and not is_dtensor(whole):
         plain = readable(f"{_LOAD}: {key!r}", whole)
-        if entry.requires_grad and (plain.isfinite() & plain.to(entry.dtype).isinf()).any():
+        if entry.requires_grad and _overflows(plain, entry.dtype):
             raise ValueError(f"{_LOAD}: {key!r} has a value that is too large for {entry.dtype}")
     if is_dtensor(entry) and not is_dtensor(whole):
         whole = own_part(whole, entry)

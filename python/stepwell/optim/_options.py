@@ -5,6 +5,7 @@ also the one place outside per-parameter state that PyTorch's tools save. Those 
 keys on both sides, so a group has none for an option that is off.
 """
 
+import functools
 import operator
 from typing import Any, NamedTuple, TypedDict
 
@@ -86,6 +87,7 @@ _TORCH_DTYPES: dict[object, torch.dtype] = {
 }
 
 
+@functools.cache
 def native_dtype(dtype: torch.dtype) -> _native.DType:
     name = str(dtype).removeprefix("torch.")
     if name not in _native.DType.__members__:

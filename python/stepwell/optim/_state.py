@@ -1,5 +1,6 @@
 """Makes a parameter's state from nothing, or from any other form of it."""
 
+import cmath
 import functools
 import sys
 from collections.abc import Callable, Mapping
@@ -17,6 +18,8 @@ from stepwell.optim._options import native_dtype
 State = dict[str, Any]
 
 _FLOAT32_COUNTS_TO = 2**24
+_HUGE_PAGE = 2**21
+_promoted = functools.cache(torch.promote_types)
 
 
 class Moment(NamedTuple):
@@ -26,6 +29,7 @@ class Moment(NamedTuple):
     scales: Tensor | None = None
 
 
+@functools.cache
 def torch_dtype(dtype: DType) -> torch.dtype:
     result: torch.dtype = getattr(torch, dtype.name)
     return result
@@ -82,7 +86,8 @@ def checksum_in(state: Mapping[str, Any], param: Tensor) -> Tensor | None:
 def is_unset(values: Tensor) -> bool:
     """NaN throughout marks a copy of the weight that only holds a place in a state dict."""
     own = local(values)
-    return own.numel() > 0 and bool(own[(0,) * own.dim()].isnan() and own.isnan().all())
+    first = own[(0,) * own.dim()].item() if own.numel() else 0
+    return cmath.isnan(first) and bool(own.isnan().all())
 
 
 def _local_values(key: str, value: object, param: Tensor) -> Tensor:
@@ -93,17 +98,17 @@ def _local_values(key: str, value: object, param: Tensor) -> Tensor:
         raise ValueError(f"{key} must have the weight's shape {list(param.shape)}, got {found}")
     if is_dtensor(param) and not is_dtensor(value):
         value = own_part(readable(key, value).to_dense(), param)
+    own, device = readable(key, local(placed_like(value, param))), local(param).device
     # torch.optim.SGD keeps the buffer of a sparse gradient sparse.
-    return readable(key, local(placed_like(value, param))).to_dense().to(local(param).device)
-
-
-def _layout(dtype: DType) -> torch.memory_format:
-    return torch.contiguous_format if dtype == DType.int8 else torch.preserve_format
+    return (
+        own if own.layout == torch.strided and own.device == device else own.to_dense().to(device)
+    )
 
 
 def empty_like(param: Tensor, dtype: DType) -> Tensor:
-    tensor = torch.empty_like(param, dtype=torch_dtype(dtype), memory_format=_layout(dtype))
-    if type(own := local(tensor)) is Tensor and own.is_cpu:
+    layout = torch.contiguous_format if dtype is DType.int8 else torch.preserve_format
+    tensor = torch.empty_like(param, dtype=torch_dtype(dtype), memory_format=layout)
+    if type(own := local(tensor)) is Tensor and own.nbytes >= _HUGE_PAGE and own.is_cpu:
         _native.prefer_huge_pages(own.data_ptr(), own.nbytes)
     return tensor
 
@@ -124,7 +129,7 @@ def _is_own(values: Tensor | None, own: object, dtype: torch.dtype) -> bool:
 def _take_moment(state: State, name: str, param: Tensor) -> Moment | None:
     """Removes a moment from `state`, in whichever encoding it has."""
     found = None
-    for encoding in _keys.ENCODINGS:
+    for encoding in _keys.ENCODINGS if state else ():
         values_key, scales_key = _keys.of_moment(name, encoding)
         values = state.pop(values_key, None)
         scales = state.pop(scales_key, None) if scales_key else None
@@ -150,27 +155,32 @@ def is_tripwire(value: object, param: Tensor) -> bool:
     return isinstance(value, Tensor) and value.dim() == param.dim() + 1 and value.numel() == 0
 
 
+def _empty_moment(param: Tensor, dtype: DType) -> Moment:
+    values = empty_like(param, dtype)
+    if dtype != DType.int8:
+        return Moment(values)
+    blocks = -(-local(values).numel() // _native.ELEMENTS_PER_SCALE)
+    return Moment(values, local(values).new_empty(blocks, dtype=torch.float32))
+
+
 def encoded(spec: MomentSpec, given: Moment, param: Tensor, dtype: DType) -> Moment:
     """A copy of `given` in `dtype`, laid out and placed like the weight."""
     values, scales = given
     if values.is_complex() and not param.is_complex():
         raise ValueError(f"{spec.name} is complex, but its weight is not")
-    copy, copy_scales = empty_like(param, dtype), None
+    copy, copy_scales = _empty_moment(param, dtype)
     own = local(copy)
     if scales is None and (dtype not in _keys.COMPACT or values.dtype == copy.dtype):
         own.copy_(values)
     elif dtype not in _keys.ENCODINGS:
         own.copy_(encoded(spec, given, values, DType.float32).values)
     else:
-        if dtype == DType.int8:
-            is_given = values.element_size() > 2 and any(values.stride())
-            if is_given and not values.isfinite().all():
-                raise ValueError(
-                    f"{spec.name} has an element that is not finite, which in 8 bits would freeze "
-                    "its neighbours; set it to zero, or use another state_dtype"
-                )
-            blocks = -(-own.numel() // _native.ELEMENTS_PER_SCALE)
-            copy_scales = torch.empty(blocks, dtype=torch.float32, device=own.device)
+        is_narrowed = dtype == DType.int8 and values.element_size() > 2 and any(values.stride())
+        if is_narrowed and not values.isfinite().all():
+            raise ValueError(
+                f"{spec.name} has an element that is not finite, which in 8 bits would freeze "
+                "its neighbours; set it to zero, or use another state_dtype"
+            )
         if scales is None and values.dtype != torch.bfloat16:
             values = values.float()
         _native.convert_moment(spec, values, scales, own, copy_scales)
@@ -185,7 +195,12 @@ def _moment(spec: MomentSpec, given: Moment | None, param: Tensor, own: Mapping[
         and (not scales_key or _is_own(given.scales, own.get(scales_key), torch.float32))
     ):
         return {key: own[key] for key in (values_key, scales_key) if key}
-    new = encoded(spec, given or _initial_values(spec, local(param)), param, spec.dtype)
+    if given or spec.initial:
+        new = encoded(spec, given or _initial_values(spec, local(param)), param, spec.dtype)
+    else:  # Zero has no set bit in any encoding.
+        new = _empty_moment(param, spec.dtype)
+        for tensor in new if scales_key else new[:1]:
+            local(tensor).zero_()
     return {values_key: new.values} | ({scales_key: new.scales} if scales_key else {})
 
 
@@ -222,7 +237,7 @@ def _initial_values(moment: MomentSpec, param: Tensor) -> Moment:
 
 def wide_dtype(param: Tensor) -> DType:
     """The type of the weight's arithmetic."""
-    return native_dtype(torch.promote_types(param.dtype, torch.float32))
+    return native_dtype(_promoted(param.dtype, torch.float32))
 
 
 def _kept_or_copied(values: Tensor, own: Any, param: Tensor, dtype: DType) -> Any:
@@ -246,7 +261,7 @@ def _step(count: Any, own: Any, param: Tensor) -> Any:
 def _masters(given: State, param: Tensor, spec: StateSpec, own: Mapping[str, Any]) -> State:
     """A master of another type than the weight's stays as it is: see _masters.Keeper."""
     wanted = spec.master_dtype
-    if wanted == DType.none and param.element_size() == 2:
+    if wanted == DType.none and (param.element_size() == 2 or _keys.OF_MASTERS.isdisjoint(given)):
         return {}
     found = ((kind, master_in(given, kind, param)) for kind in (wanted, *_keys.MASTERS))
     kind, master = next((pair for pair in found if pair[1] is not None), (wanted, None))
@@ -269,11 +284,13 @@ def _masters(given: State, param: Tensor, spec: StateSpec, own: Mapping[str, Any
 
 def _check_complete(spec: StateSpec, moments: list[Moment | None], has_step: bool) -> None:
     """State that has begun must have all that its rule has needed from the first step on."""
+    if not (has_step or any(moments)):
+        return
     pairs = zip(spec.moments, moments, strict=True)
     missing = [moment.name for moment, found in pairs if not (found or moment.may_start_late)]
     if spec.counts_steps and not (has_step or spec.count_may_start_late):
         missing.append("step")
-    if missing and (has_step or any(moments)):
+    if missing:
         raise ValueError(f"{' and '.join(sorted(missing))} must be in the state too")
 
 
@@ -286,13 +303,13 @@ def conform(
     Tensors are copied, except those in `own`. A DTensor's state may be given whole, in plain
     tensors. None counts as absent. A frozen weight that has only a master gets no more.
     """
-    rest = dict(given)
-    narrow = (rest.get(_keys.of_moment(moment.name, DType.int8)[0]) for moment in spec.moments)
+    rest, specs = dict(given), spec.moments
+    narrow = (rest.get(_keys.of_moment(moment.name, DType.int8)[0]) for moment in specs)
     if is_dtensor(param) and not any(map(is_dtensor, narrow)):  # Their blocks span the shards.
         rest = widened(rest, spec)
     step = rest.pop("step", None)
-    models = [_model_of(moment, param, rest.get(moment.name)) for moment in spec.moments]
-    moments = [_take_moment(rest, m.name, p) for m, p in zip(spec.moments, models, strict=True)]
+    models = [_model_of(moment, param, rest.get(moment.name)) for moment in specs]
+    moments = [_take_moment(rest, m.name, p) for m, p in zip(specs, models, strict=True)]
     _check_complete(spec, moments, step is not None)
 
     new: State = {}
@@ -302,7 +319,7 @@ def conform(
             # torch.optim.SGD keeps no count: its first step is the one that finds no buffer.
             restart = step is None or (bool(moments) and not any(moments))
             new["step"] = _step(any(moments) if restart else step, own.get("step"), local(param))
-        for moment, found, model in zip(spec.moments, moments, models, strict=True):
+        for moment, found, model in zip(specs, moments, models, strict=True):
             new |= _moment(moment, found, model, own)
             if moment.dtype == DType.int8 and is_dtensor(param):
                 # It is saved under this key, and `set_state_dict` takes only keys that are here.
