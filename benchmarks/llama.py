@@ -1,24 +1,24 @@
 """Whole training iterations of a Llama of 171M weights: their time and their peak memory.
 
-Each mode runs in a process of its own, so that its peak is its own. Two processes take turns.
+The two modes of a row take turns in one process, since the same mode's time differs by a tenth
+between processes. For its peak, each mode then runs in a process of its own.
 """
 
 import contextlib
 import importlib.util
-import itertools
 import multiprocessing
 import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from multiprocessing.connection import Connection
-from typing import Any, NamedTuple
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
 from benchmarks import bf16_products, chart, memory
 from stepwell import optim, trainers
-from stepwell._timing import comparison_of
+from stepwell._timing import Comparison, comparison_of
 
 _SIZES = {
     "hidden_size": 1024,
@@ -30,9 +30,10 @@ _SIZES = {
 _TOKENS = 128
 _WARM_UP_ROUNDS = 2
 _MIN_ROUNDS = 9
+_ITERATIONS_FOR_PEAK = 6
 
-# Takes the seconds of one iteration, and returns when it is this process's turn again.
-_Report = Callable[[float], None]
+_Iteration = Callable[[], float]  # Returns its seconds.
+_Result = TypeVar("_Result")
 
 
 class Mode(NamedTuple):
@@ -89,26 +90,32 @@ HEADER = (
 )
 
 
-def _loop(mode: Mode, model: Any, tokens: torch.Tensor, report: _Report) -> None:
+def _plain_iteration(mode: Mode, model: Any, tokens: torch.Tensor) -> _Iteration:
     params = list(model.parameters())
     optimizer: torch.optim.Optimizer
     if mode.options is None:
         optimizer = torch.optim.AdamW(params, lr=1e-5, fused=True)
     else:
         optimizer = mode.kind(params, lr=1e-5, max_grad_norm=1.0, **mode.options)
-    while True:
-        start = time.perf_counter()
-        with torch.autocast("cpu", torch.bfloat16, enabled=mode.autocast):
-            loss = model(input_ids=tokens[None], labels=tokens[None]).loss
-        loss.backward()
-        if mode.options is None:
-            torch.nn.utils.clip_grad_norm_(params, 1.0, foreach=True)
-        optimizer.step()
-        optimizer.zero_grad()
-        report(time.perf_counter() - start)
+    uses_bf16 = mode.autocast or mode.dtype == torch.bfloat16
+
+    def iterate() -> float:
+        with bf16_products.at_their_best() if uses_bf16 else contextlib.nullcontext():
+            start = time.perf_counter()
+            with torch.autocast("cpu", torch.bfloat16, enabled=mode.autocast):
+                loss = model(input_ids=tokens[None], labels=tokens[None]).loss
+            loss.backward()
+            if mode.options is None:
+                torch.nn.utils.clip_grad_norm_(params, 1.0, foreach=True)
+            optimizer.step()
+            optimizer.zero_grad()
+            return time.perf_counter() - start
+
+    return iterate
 
 
-def _trainer_loop(mode: Mode, model: Any, tokens: torch.Tensor, report: _Report) -> None:
+def _trainer_iteration(mode: Mode, model: Any, tokens: torch.Tensor) -> _Iteration:
+    """Each is a `train()` of one step. The Trainer keeps its optimizer from one to the next."""
     import transformers
 
     class Timed(transformers.Trainer):
@@ -117,87 +124,83 @@ def _trainer_loop(mode: Mode, model: Any, tokens: torch.Tensor, report: _Report)
             self.end_of_backward = time.perf_counter()
             return loss
 
-    class Reporter(transformers.TrainerCallback):
+    class Clock(transformers.TrainerCallback):
         def on_optimizer_step(self, *_: Any, **__: Any) -> None:
-            report(time.perf_counter() - trainer.end_of_backward)
+            self.seconds: float = time.perf_counter() - trainer.end_of_backward
 
     arguments = transformers.TrainingArguments(
         tempfile.gettempdir(),
         optim="adamw_torch_fused",
         learning_rate=1e-5,
-        max_steps=10**6,
+        lr_scheduler_type="constant",
+        max_steps=1,
         save_strategy="no",
         logging_strategy="no",
         disable_tqdm=True,
         use_cpu=True,
     )
-    rows = [{"input_ids": tokens, "labels": tokens}]
-    trainer = Timed(model, arguments, train_dataset=rows, callbacks=[Reporter()])
+    rows, clock = [{"input_ids": tokens, "labels": tokens}], Clock()
+    trainer = Timed(model, arguments, train_dataset=rows, callbacks=[clock])
+    trainer.remove_callback(transformers.PrinterCallback)
     if mode.options is not None:
         trainers.attach(trainer, **mode.options)
-    trainer.train()
+
+    def iterate() -> float:
+        trainer.train()
+        return clock.seconds
+
+    return iterate
 
 
-def _serve(mode: Mode, connection: Connection) -> None:
-    """Sends the seconds and the peak bytes per parameter of each iteration, until it is ended."""
+def _training(mode: Mode) -> tuple[_Iteration, int]:
+    """An iteration on a new model, and that model's number of weights."""
     import transformers
 
     config = transformers.LlamaConfig(**_SIZES, use_cache=False, attn_implementation="eager")
-    model_class = transformers.LlamaForCausalLM  # This imports its code, which is not counted.
-    before = memory.resident()
     torch.manual_seed(0)
     torch.set_default_dtype(mode.dtype)
-    model = model_class(config)
+    model = transformers.LlamaForCausalLM(config)
     torch.set_default_dtype(torch.float32)
-    count = sum(p.numel() for p in model.parameters())
-
-    def report(seconds: float) -> None:
-        connection.send((seconds, (memory.peak() - before) / count))
-        connection.recv()
-
-    connection.recv()
-    loop = _trainer_loop if mode.trainer else _loop
-    uses_bf16 = mode.autocast or mode.dtype == torch.bfloat16
-    with bf16_products.at_their_best() if uses_bf16 else contextlib.nullcontext():
-        loop(mode, model, torch.randint(config.vocab_size, (_TOKENS,)), report)
+    build = _trainer_iteration if mode.trainer else _plain_iteration
+    iterate = build(mode, model, torch.randint(config.vocab_size, (_TOKENS,)))
+    return iterate, sum(p.numel() for p in model.parameters())
 
 
-def _take_turns(modes: tuple[Mode, ...], seconds: float) -> list[list[tuple[float, float]]]:
-    """Each mode's reports, one for each round after the warm-up."""
-    context = multiprocessing.get_context("spawn")
-    pipes = [context.Pipe() for _ in modes]
-    pairs = zip(modes, pipes, strict=True)
-    processes = [context.Process(target=_serve, args=(mode, far)) for mode, (_, far) in pairs]
-    reports: list[list[tuple[float, float]]] = [[] for _ in modes]
-    try:
-        for process, (_, far) in zip(processes, pipes, strict=True):
-            process.start()
-            far.close()  # So that a process's death ends the wait for it.
-        deadline = 0.0
-        for round_ in itertools.count():
-            if round_ == _WARM_UP_ROUNDS:
-                deadline = time.perf_counter() + seconds
-            if round_ >= _WARM_UP_ROUNDS + _MIN_ROUNDS and time.perf_counter() > deadline:
-                break
-            for (near, _), own in zip(pipes, reports, strict=True):
-                time.sleep(0.05)  # The other's OpenMP threads spin for a while after their work.
-                near.send(None)
-                own.append(near.recv())
-    finally:
-        for process in processes:
-            if process.is_alive():
-                process.kill()
-                process.join()
-    return [own[_WARM_UP_ROUNDS:] for own in reports]
+def _peak(mode: Mode) -> float:
+    """In bytes per parameter, above what the imports take."""
+    from transformers import LlamaForCausalLM  # noqa: F401
+
+    before = memory.resident()
+    iterate, count = _training(mode)
+    for _ in range(_ITERATIONS_FOR_PEAK):
+        iterate()
+    return (memory.peak() - before) / count
+
+
+def _take_turns(case: Case, seconds: float) -> Comparison:
+    iterations = [_training(mode)[0] for mode in case]
+    for iterate in iterations * _WARM_UP_ROUNDS:
+        iterate()
+    rounds: list[list[float]] = []
+    deadline = time.perf_counter() + seconds
+    while len(rounds) < _MIN_ROUNDS or time.perf_counter() < deadline:
+        rounds.append([iterate() for iterate in iterations])
+    return comparison_of(*zip(*rounds, strict=True))
+
+
+def _in_new_process(work: Callable[..., _Result], *arguments: object) -> _Result:
+    """So that no row inherits the heap of another."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(work, *arguments).result()
 
 
 def run_case(case: Case, seconds: float, *, torch_only: bool) -> Iterator[str]:
     if not all(map(importlib.util.find_spec, ("transformers", "accelerate"))):
         print(f"{case.title} is left out: it needs transformers and accelerate", file=sys.stderr)
         return
-    ours, peer = _take_turns((case.ours, case.peer), seconds)
-    result = comparison_of([time for time, _ in ours], [time for time, _ in peer])
+    result = _in_new_process(_take_turns, case, seconds)
+    ours, peer = (_in_new_process(_peak, mode) for mode in case)
     yield (
         f"| {case.title} | {result.ours:.0f} | {case.peer.name} | {result.other:.0f} | {result} "
-        f"| {ours[-1][1]:.1f} | {peer[-1][1]:.1f} |"
+        f"| {ours:.1f} | {peer:.1f} |"
     )
