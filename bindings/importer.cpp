@@ -2,16 +2,11 @@
 
 #include <algorithm>
 
+#include "keys.h"
 #include "torch/tensors.h"
 
 namespace stepwell::python {
 namespace {
-
-/// For a Paddle tensor. Python caches the lookup of a method only under an interned name.
-bool is_dense(nb::handle array) {
-  static const nb::handle kName = PyUnicode_InternFromString("is_dense");
-  return nb::cast<bool>(array.attr(kName)());
-}
 
 /// The first line of the pending Python error, which it clears.
 std::string take_error() {
@@ -21,20 +16,27 @@ std::string take_error() {
 }
 
 nb::object capsule_of(nb::handle array, bool names_stream) {
-  using namespace nb::literals;
   // Trainable tensors refuse to be exported.
   const nb::object plain =
-      nb::hasattr(array, "detach") ? array.attr("detach")() : nb::borrow(array);
+      nb::hasattr(array, key("detach")) ? array.attr(key("detach"))() : nb::borrow(array);
   // -1 asks for no synchronisation. Without it, the producer has the default stream wait for its
   // own.
   nb::dict options;
   if (names_stream) options["stream"] = -1;
-  try {
-    return plain.attr("__dlpack__")("max_version"_a = nb::make_tuple(1, 0), **options);
-  } catch (const nb::python_error& error) {
-    if (!error.matches(PyExc_TypeError)) throw;
-    return plain.attr("__dlpack__")(**options);  // DLPack's way to find a producer older than 1.0.
+  options[key("max_version")] = nb::make_tuple(1, 0);
+  const nb::object method = plain.attr(key("__dlpack__"));
+  const auto call = [&] {
+    return nb::steal(PyObject_VectorcallDict(method.ptr(), nullptr, 0, options.ptr()));
+  };
+  nb::object capsule = call();
+  if (!capsule &&
+      PyErr_ExceptionMatches(PyExc_TypeError)) {  // DLPack's sign of a version below 1.0.
+    PyErr_Clear();
+    nb::del(options[key("max_version")]);
+    capsule = call();
   }
+  if (!capsule) throw nb::python_error();
+  return capsule;
 }
 
 }  // namespace
@@ -54,15 +56,17 @@ const Importer::Producer& Importer::add_producer(nb::handle array) {
   static Producer of_torch{};
   if (of_torch.type == Py_TYPE(array.ptr())) return producers_.emplace_back(of_torch);
   const auto is_tensor_of = [&](const char* library) {
-    const nb::handle module = PyDict_GetItemString(PyImport_GetModuleDict(), library);
-    return module && nb::hasattr(module, "Tensor") && nb::isinstance(array, module.attr("Tensor"));
+    const nb::handle module = PyDict_GetItem(PyImport_GetModuleDict(), key(library).ptr());
+    return module && nb::hasattr(module, key("Tensor")) &&
+           nb::isinstance(array, module.attr(key("Tensor")));
   };
   Producer producer{Py_TYPE(array.ptr()), nullptr, nullptr, is_tensor_of("torch"),
                     is_tensor_of("paddle")};
-  producer.names_stream =
-      !producer.is_torch && !producer.is_paddle && nb::hasattr(array, "__cuda_array_interface__");
+  producer.names_stream = !producer.is_torch && !producer.is_paddle &&
+                          nb::hasattr(array, key("__cuda_array_interface__"));
   constexpr const char* kName = "dlpack_exchange_api";
-  const nb::object capsule = nb::getattr(array.type(), "__dlpack_c_exchange_api__", nb::none());
+  const nb::object capsule =
+      nb::getattr(array.type(), key("__dlpack_c_exchange_api__"), nb::none());
   if ((producer.is_torch || producer.is_paddle) && PyCapsule_IsValid(capsule.ptr(), kName)) {
     const auto* table =
         static_cast<const DLPackExchangeAPIHeader*>(PyCapsule_GetPointer(capsule.ptr(), kName));
@@ -80,7 +84,8 @@ const Importer::Producer& Importer::add_producer(nb::handle array) {
 
 bool Importer::try_view(nb::handle array, TensorView& view) {
   const Producer& producer = producer_of(array);
-  const bool exports = producer.export_view && (!producer.is_paddle || is_dense(array));
+  const bool exports = producer.export_view &&
+                       (!producer.is_paddle || nb::cast<bool>(array.attr(key("is_dense"))()));
   if (!(exports ? view_exported(producer, array, view) : view_capsule(producer, array, view))) {
     return false;
   }

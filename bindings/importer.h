@@ -10,6 +10,7 @@
 #include <string>
 #include <vector>
 
+#include "keys.h"
 #include "module.h"
 #include "stepwell/context.h"
 #include "stepwell/tensor.h"
@@ -63,7 +64,8 @@ class Importer {
   /// A number or an array.
   template <class Name>
   Scalar scalar(nb::handle value, Name name) {
-    if (nb::hasattr(value.type(), "__dlpack__")) return view(value, name);
+    const bool is_number = PyFloat_CheckExact(value.ptr()) || PyBool_Check(value.ptr());
+    if (!is_number && nb::hasattr(value.type(), key("__dlpack__"))) return view(value, name);
     return number(value, name);
   }
 

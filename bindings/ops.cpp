@@ -17,18 +17,20 @@ class Arguments {
   Arguments(std::string operation, nb::kwargs values)
       : operation_(std::move(operation)), values_(std::move(values)) {}
 
-  std::size_t tensors() const { return nb::cast<nb::tuple>(values_["params"]).size(); }
+  std::size_t tensors() const { return nb::cast<nb::tuple>(values_[key("params")]).size(); }
 
   Context context() const { return importer_.context(); }
 
-  double number(const char* name) const { return Importer::number(values_[name], namer(name)); }
+  double number(const char* name) const {
+    return Importer::number(values_[key(name)], namer(name));
+  }
   bool flag(const char* name) const { return number(name) != 0; }
-  Scalar scalar(const char* name) { return importer_.scalar(values_[name], namer(name)); }
+  Scalar scalar(const char* name) { return importer_.scalar(values_[key(name)], namer(name)); }
 
   /// Fills one member of every tensor's struct.
   template <class Tensor, class Member>
   void read(const char* name, std::vector<Tensor>& tensors, Member Tensor::* member) {
-    const auto list = nb::cast<nb::tuple>(values_[name]);
+    const auto list = nb::cast<nb::tuple>(values_[key(name)]);
     for (std::size_t i = 0; i < tensors.size(); ++i) {
       convert(
           list[i], [&] { return namer(name)() + "[" + std::to_string(i) + "]"; },

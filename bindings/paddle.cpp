@@ -17,6 +17,22 @@ struct NormSet {
   double max_grad_norm = 0;
   std::vector<MergedParameter> parameters;
   std::vector<TableParameter> tables;
+
+  /// Returns the stretch of `all` that the members use, and numbers their groups within that. A
+  /// call checks every group that it is given, and a model may have hundreds of sets and of groups.
+  std::span<const MergedGroup> narrow(std::span<const MergedGroup> all) {
+    const auto for_each_group = [&](auto visit) {
+      for (MergedParameter& parameter : parameters) visit(parameter.tensors.group);
+      for (TableParameter& table : tables) visit(table.group);
+    };
+    std::size_t first = all.size(), end = 0;
+    for_each_group([&](std::size_t group) {
+      first = std::min(first, group);
+      end = std::max(end, std::min(group + 1, all.size()));
+    });
+    for_each_group([&](std::size_t& group) { group -= first; });
+    return all.subspan(first, std::max(first, end) - first);
+  }
 };
 
 /// `member` is (id, group, parameter, gradient, state), where the state's tensors are in the order
@@ -74,9 +90,12 @@ void paddle_step(const nb::list& given_sets, const nb::list& given_groups, std::
                         return nb::cast<std::string>(name_of(id));
                       }};
   const WithoutGil unlocked;
-  for (const NormSet& set : sets) {
+  for (NormSet& set : sets) {
+    // The first call checks the settings of all groups before any write.
+    const auto own =
+        &set == sets.data() ? std::span<const MergedGroup>(groups) : set.narrow(groups);
     options.max_grad_norm = set.max_grad_norm;
-    merged_step(set.parameters, set.tables, groups, options, importer.context());
+    merged_step(set.parameters, set.tables, own, options, importer.context());
   }
 }
 

@@ -13,7 +13,7 @@ template <class Variant>
 Variant read_settings(const std::string& name, const nb::dict& values) {
   const auto settings =
       detail::settings_named<Variant>(name, [&]<class T>(const char* field, T& value) {
-        const nb::object given = values[field];
+        const nb::object given = values[key(field)];
         if constexpr (std::is_same_v<T, bool>) {
           value = static_cast<bool>(nb::bool_(given));
         } else {

@@ -8,6 +8,7 @@
 
 #include <string_view>
 
+#include "../keys.h"
 #include "stepwell/internal/settings.h"
 
 namespace stepwell::python::torch {
@@ -19,7 +20,8 @@ std::string repr_of(nb::handle value) { return nb::repr(value).c_str(); }
 
 /// A group may lack the key of any option that torch.optim does not have.
 nb::object value_or_default(nb::handle group, const char* name) {
-  if (PyObject* const given = PyDict_GetItemString(group.ptr(), name)) return nb::borrow(given);
+  if (PyObject* const given = PyDict_GetItem(group.ptr(), key(name).ptr()))
+    return nb::borrow(given);
   const std::string_view text = name;
   if (text == "seed") return nb::int_(0);
   if (text == "master_weights") return nb::bool_(true);
@@ -45,14 +47,12 @@ nb::object setting(const nb::dict& values, const char* name) {
     return nb::float_(0.0);
   }
   const bool is_beta = text == "beta1" || text == "beta2";
-  if (!is_beta && text != "eps1" && text != "eps2") return values[name];
-  const std::string key = is_beta ? "betas" : "eps";
-  const nb::object pair = values[key.c_str()];
-  if (!nb::hasattr(pair, "__len__")) {
-    throw nb::type_error((key + " must be a pair, got " + repr_of(pair)).c_str());
-  }
-  if (nb::len(pair) != 2)
-    throw nb::value_error((key + " must be a pair, got " + repr_of(pair)).c_str());
+  if (!is_beta && text != "eps1" && text != "eps2") return values[key(name)];
+  const char* const both = is_beta ? "betas" : "eps";
+  const nb::object pair = values[key(both)];
+  const auto fault = [&] { return std::string(both) + " must be a pair, got " + repr_of(pair); };
+  if (!nb::hasattr(pair, key("__len__"))) throw nb::type_error(fault().c_str());
+  if (nb::len(pair) != 2) throw nb::value_error(fault().c_str());
   return pair[text.ends_with('1') ? 0 : 1];
 }
 
@@ -110,7 +110,7 @@ void read_the_rest(const nb::dict& values, rules::Muon& muon) {
 
 Group read_group(const nb::dict& values, const std::string& rule, const nb::dict& state_dtypes,
                  Importer& importer, std::vector<double>& state) {
-  if (flag("differentiable", PyDict_GetItemString(values.ptr(), "differentiable"))) {
+  if (flag("differentiable", PyDict_GetItem(values.ptr(), key("differentiable").ptr()))) {
     throw nb::value_error(
         "differentiable=True is not supported: autograd cannot see into the step");
   }
@@ -191,7 +191,7 @@ StepOptions read_options(const nb::list& groups) {
 
 void adopt_carried(const nb::dict& group, StepStatus& status) {
   for_each_carried(status, [&]<class T>(const char* name, T& own) {
-    nb::object given = nb::borrow(PyDict_GetItemString(group.ptr(), name));
+    nb::object given = nb::borrow(PyDict_GetItem(group.ptr(), key(name).ptr()));
     if (given && !PyFloat_Check(given.ptr()) && !PyLong_Check(given.ptr()) &&
         nb::hasattr(given, "is_cuda")) {  // From a status on a GPU, where all are float64.
       given = std::is_integral_v<T> ? nb::object(nb::int_(given)) : nb::float_(given);
@@ -206,9 +206,9 @@ void publish_carried(const StepStatus& status, const nb::list& groups) {
   const bool is_dynamic = PyTuple_Check(scale.ptr()) || PyList_Check(scale.ptr());
   for_each_carried(status, [&](const char* name, auto own) {
     const bool matters = own != 0 && (is_dynamic || std::string_view(name).starts_with("skipped"));
-    if (!matters && !PyDict_GetItemString(first.ptr(), name)) return;
-    const nb::object key = nb::steal(PyUnicode_InternFromString(name)), value = nb::cast(own);
-    for (const nb::handle group : groups) group[key] = value;
+    if (!matters && !PyDict_GetItem(first.ptr(), key(name).ptr())) return;
+    const nb::object value = nb::cast(own);
+    for (const nb::handle group : groups) group[key(name)] = value;
   });
 }
 
@@ -217,7 +217,7 @@ void publish_group_state(std::span<const Group> stepped, const nb::list& groups)
     const nb::object group = groups[i];
     const double* value = stepped[i].state.data();
     for (const GroupNumber& number : group_numbers(stepped[i])) {
-      group[number.name] =
+      group[key(number.name)] =
           number.is_count ? nb::cast(static_cast<std::int64_t>(*value)) : nb::cast(*value);
       ++value;
     }
@@ -240,7 +240,7 @@ std::vector<double> read_squares(const nb::list& groups) {
   for (const nb::handle group : groups) {
     const std::size_t count = parameter_count(group);
     std::vector<double> own;
-    if (PyDict_GetItemString(group.ptr(), kSquares)) {
+    if (PyDict_GetItem(group.ptr(), key(kSquares).ptr())) {
       own = option<std::vector<double>>(nb::cast<nb::dict>(group), kSquares, "a list of numbers");
     }
     if (own.size() != count) own.assign(count, 0);

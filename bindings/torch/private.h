@@ -3,14 +3,21 @@
 #pragma once
 
 #include <cstdint>
+#include <utility>
 
 #include "../importer.h"
+#include "../keys.h"
 #include "prefetcher.h"
 
 namespace stepwell::python::torch {
 
 /// This rank's part of a DTensor, in the same memory.
 inline nb::object local_part(nb::handle dtensor) { return dtensor.attr("_local_tensor"); }
+
+/// The indices and values of a COO tensor. The public accessors refuse one with duplicates.
+inline std::pair<nb::object, nb::object> sparse_parts(nb::handle tensor) {
+  return {tensor.attr(key("_indices"))(), tensor.attr(key("_values"))()};
+}
 
 /// Returns the function that advances the version counters of a list of tensors. The public one
 /// wraps it in Python code, where a signal handler could run between the update and the counters.

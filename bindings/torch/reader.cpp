@@ -165,12 +165,28 @@ void Reader::read_average(const Group& group, nb::handle param, nb::handle state
   }
 }
 
+/// Returns whether `grad`, a COO tensor, is sparse in its first dimension alone and has plain
+/// parts.
+bool Reader::view_rows(nb::handle grad, Gradient& out) {
+  if (!grad.type().is(tensor_type())) return false;
+  const auto [indices, values] = sparse_parts(grad);
+  TensorView rows;
+  if (!view(indices, rows) || !is_plain(indices, rows) || !view(values, out.values) ||
+      !is_plain(values, out.values) || rows.shape()[0] != 1 || !rows.strides().empty()) {
+    return false;
+  }
+  out.rows = {rows.data(), rows.dtype(), rows.size(), rows.device()};
+  return true;
+}
+
 /// Gradients are new at each step, so the size of their storage is checked only along with a new
 /// weight. Exporting a sparse gradient fails slowly, so once one has been met, `is_sparse` comes
 /// first.
 void Reader::read_gradient(const Group& group, nb::handle grad, bool is_new, Gradient& out) {
   out.rows = {};
-  if (!cache_.expects_sparse || !nb::cast<bool>(grad.attr("is_sparse"))) {
+  if (cache_.expects_sparse && nb::cast<bool>(grad.attr(key("is_sparse")))) {
+    if (view_rows(grad, out)) return;
+  } else {
     if (view(grad, out.values) && !has_lazy_sign(grad, out.values) &&
         (!is_new || fits_its_storage(grad, out.values))) {
       return;

@@ -11,6 +11,7 @@
 #include <algorithm>
 
 #include "../gil.h"
+#include "../keys.h"
 #include "groups.h"
 #include "matrices.h"
 #include "private.h"
@@ -48,7 +49,7 @@ auto named(const char* name) {
 /// written.
 StepStatus working_copy(nb::handle status, Importer& importer) {
   StepStatus copy = nb::cast<const StepStatus&>(status);
-  copy.on_device = importer.view(status.attr("on_device"), named("the status"));
+  copy.on_device = importer.view(status.attr(key("on_device")), named("the status"));
   return copy;
 }
 
@@ -59,7 +60,7 @@ void store(StepStatus copy, StepStatus& status) {
 
 /// The options of the next step. It first takes over any numbers that were loaded into the groups.
 StepOptions options_for(const nb::list& groups, nb::handle status, std::optional<double> limit) {
-  if (status.attr("on_device").is_none()) {
+  if (status.attr(key("on_device")).is_none()) {
     adopt_carried(nb::cast<nb::dict>(groups[0]), nb::cast<StepStatus&>(status));
   } else {
     status.attr("follow")(groups);
@@ -113,7 +114,7 @@ class Stepper {
     StepOptions own_options = options_for(group_dicts, status, limit);
     StepOptions& options = begun ? begun->options() : own_options;
 
-    const nb::object ranks = call.attr("ranks");
+    const nb::object ranks = call.attr(key("ranks"));
     Reader reader(cache_, state, call, ranks);
     Importer& importer = reader.importer();
     groups_.clear();
@@ -122,9 +123,9 @@ class Stepper {
       const auto values = nb::cast<nb::dict>(group_dicts[groups_.size()]);
       groups_.push_back(
           read_group(values, rule, state_dtypes_, importer, group_states_[groups_.size()]));
-      reader.read(groups_.back(), groups_.size() - 1, values["params"]);
+      reader.read(groups_.back(), groups_.size() - 1, values[key("params")]);
     }
-    if (const nb::object scaler = call.attr("grad_scaler"); !scaler.is_none()) {
+    if (const nb::object scaler = call.attr(key("grad_scaler")); !scaler.is_none()) {
       options.skip = importer.scalar(scaler.attr("found_inf"), named("found_inf"));
       options.grad_scale = importer.scalar(scaler.attr("grad_scale"), named("grad_scale"));
       if (nb::cast<bool>(scaler.attr("must_check"))) options.skip_nonfinite = true;
@@ -136,9 +137,9 @@ class Stepper {
 
     options.peers = peers_of(ranks, status);
     if (begun) begun->share_sums_in({});
-    Matrices matrices(call.attr("matrix_worker"));
+    Matrices matrices(call.attr(key("matrix_worker")));
     options.products = matrices.products();
-    const auto pending = nb::cast<nb::list>(call.attr("pending_writes"));
+    const auto pending = nb::cast<nb::list>(call.attr(key("pending_writes")));
     StepStatus next = working_copy(status, importer);
     TearGuard guard(is_torn, [&] { return begun ? begun->torn() : next.torn; });
     {
@@ -181,14 +182,14 @@ class Stepper {
               const std::vector<std::string>& rules, nb::handle state, nb::handle sums,
               nb::handle call) {
     const auto release = occupy(state);
-    const nb::object ranks = call.attr("ranks");
-    const auto pending = nb::cast<nb::list>(call.attr("pending_writes"));
+    const nb::object ranks = call.attr(key("ranks"));
+    const auto pending = nb::cast<nb::list>(call.attr(key("pending_writes")));
     begun.options().name_of = name_through(call);
     begun.options().peers = peers_of(ranks, sums);
-    Matrices matrices(call.attr("matrix_worker"));
+    Matrices matrices(call.attr(key("matrix_worker")));
     begun.options().products = matrices.products();
     Importer settings_importer;
-    begun.share_sums_in(settings_importer.view(sums.attr("on_device"), named("the sums")));
+    begun.share_sums_in(settings_importer.view(sums.attr(key("on_device")), named("the sums")));
     std::optional<std::size_t> read_index;
     Group group;
     std::vector<double> group_state;

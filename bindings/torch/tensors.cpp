@@ -1,5 +1,7 @@
 #include "tensors.h"
 
+#include "../keys.h"
+
 namespace stepwell::python::torch {
 namespace {
 
@@ -24,6 +26,7 @@ class Method {
 
 struct Methods {
   Method is_neg{"is_neg"}, is_conj{"is_conj"}, storage_offset{"storage_offset"};
+  nb::object type = nb::module_::import_("torch").attr("Tensor");
   Method element_size{"element_size"}, storage{"untyped_storage"};
   Method nbytes{"nbytes", "UntypedStorage"};
 };
@@ -41,6 +44,8 @@ std::int64_t offset_in_bytes(nb::handle tensor) {
 }
 
 }  // namespace
+
+nb::handle tensor_type() { return methods().type; }
 
 /// Without storage, the exported address is the tensor's offset from zero. Memory mostly lies far
 /// above any offset, so only a low address needs the question.

@@ -7,10 +7,14 @@
 
 namespace stepwell::python::torch {
 
+/// torch.Tensor itself. A subclass may only stand for its values.
+nb::handle tensor_type();
+
 /// Whether the storage is there at all. It costs next to nothing for the usual tensor.
 bool has_storage(nb::handle tensor, const TensorView& view);
 
-/// Whether the storage is also large enough, which `resize_` on it can undo. It calls PyTorch four times.
+/// Whether the storage is also large enough, which `resize_` on it can undo. It calls PyTorch four
+/// times.
 bool fits_its_storage(nb::handle tensor, const TensorView& view);
 
 inline bool is_complex(const TensorView& view) {

@@ -107,8 +107,11 @@ class WalkCopier {
   void copy_plane(Axis rows, std::int64_t columns, std::byte* tensor, std::byte* buffer) const {
     const std::int64_t pitch = within_[adjacent_] * kBytes;
     if (rows.size >= kSide && columns >= kSide) {
-      if (rows.size <= kFewRows) return transpose(rows, columns, tensor, buffer, pitch);
-      transpose_in_patches(rows, columns, tensor, buffer, pitch);
+      if (rows.size > kFewRows) return transpose_in_patches(rows, columns, tensor, buffer, pitch);
+      for_each_span(rows.size, kSide, [&](std::int64_t r, std::int64_t) {
+        transpose({kSide, rows.stride}, columns, tensor + r * rows.stride, buffer + r * kBytes,
+                  pitch);
+      });
     } else if (columns == 1 && rows.stride == kBytes && rows.size >= kSide) {
       move(tensor, buffer, static_cast<std::size_t>(rows.size * kBytes));
     } else {

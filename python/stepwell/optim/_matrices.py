@@ -36,6 +36,7 @@ class MatrixWorker:
     def __init__(self, ranks: MatrixRanks | None) -> None:
         self.ranks = ranks
         self._scratch: dict[int, list[Tensor]] = {}
+        self._views: dict[tuple[object, ...], Tensor] = {}
         # Ranks must exchange one type, and their processors may differ.
         on_cpu = cpu_has_bf16_products() and not (ranks and ranks.may_share)
         on_gpu = torch.cuda.is_initialized() and torch.cuda.is_bf16_supported(False)
@@ -55,6 +56,14 @@ class MatrixWorker:
         self, device: int, address: int, dtype: DType, shape: list[int], transposed: bool
     ) -> Tensor:
         """A part of the scratch memory: flat, or a batch of matrices."""
+        key = device, address, dtype, transposed, *shape  # An iteration uses the same few again.
+        if (found := self._views.get(key)) is None:
+            found = self._views[key] = self._new_view(device, address, dtype, shape, transposed)
+        return found
+
+    def _new_view(
+        self, device: int, address: int, dtype: DType, shape: list[int], transposed: bool
+    ) -> Tensor:
         before = (s for s in self._scratch[device] if s.data_ptr() <= address)
         scratch = max(before, key=Tensor.data_ptr).view(_DTYPES[dtype])
         offset = (address - scratch.data_ptr()) // scratch.element_size()

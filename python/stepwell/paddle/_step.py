@@ -26,10 +26,14 @@ def _refuse_static_graph(what: str) -> None:
 
 
 def _with_gradients(params: Iterable[Any]) -> Pairs:
-    trained = (param for param in params if not param.stop_gradient)
-    mains = ((param, getattr(param, "main_grad", None)) for param in trained)
-    pairs = ((param, param._grad_ivar() if main is None else main) for param, main in mains)
-    return [(param, grad) for param, grad in pairs if grad is not None]
+    pairs = []
+    for param in params:
+        grad = getattr(param, "main_grad", None)
+        if not param.stop_gradient and (
+            grad is not None or (grad := param._grad_ivar()) is not None
+        ):
+            pairs.append((param, grad))
+    return pairs
 
 
 class MergedStep(paddle.optimizer.Optimizer):
@@ -121,7 +125,7 @@ class MergedStep(paddle.optimizer.Optimizer):
         lr = float(self.get_lr())
         for group, given in groups:
             limit, pairs = self._before_the_rule(self._enter(group), given)
-            sets.append((limit, []))
+            sets += [(limit, [])] if limit else []
             settings = self._settings()
             known: dict[tuple[float, float], int] = {}
             for param, grad in pairs:
@@ -142,17 +146,11 @@ class MergedStep(paddle.optimizer.Optimizer):
         for param in params:
             param._bump_inplace_version()
 
-    def _regularizer(self, param: Any) -> Any:
-        return getattr(param, "regularizer", None) or self.regularization
-
-    def _is_in_the_rule(self, regularizer: Any) -> bool:
-        return regularizer is None or (self._has_l2 and type(regularizer) is L2Decay)
-
     def _rate_and_decay(self, param: Any, lr: float) -> tuple[float, float]:
         lr *= float((getattr(param, "optimize_attr", None) or {}).get("learning_rate", 1))
         if self._lr_ratio:
             lr *= float(self._lr_ratio(param))
-        regularizer = self._regularizer(param)
+        regularizer = getattr(param, "regularizer", None) or self.regularization
         is_l2 = self._has_l2 and type(regularizer) is L2Decay
         return lr, float(regularizer._coeff if is_l2 else self._decay(param))
 
@@ -161,7 +159,12 @@ class MergedStep(paddle.optimizer.Optimizer):
 
         Returns the limit on the norm that is left for that step, or 0, and the new gradients.
         """
-        others = {p.name for p, _ in pairs if not self._is_in_the_rule(self._regularizer(p))}
+        common, in_rule = self.regularization, (type(None), L2Decay)[: 1 + self._has_l2]
+        others = {
+            p.name
+            for p, _ in pairs
+            if type(getattr(p, "regularizer", None) or common) not in in_rule
+        }
         is_plain = type(clip) is paddle.nn.ClipGradByGlobalNorm and clip.clip_norm > 0
         if not others and (clip is None or (is_plain and not clip.should_comm_on_shard_dim)):
             return (0.0 if clip is None else clip.clip_norm), pairs
