@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -22,9 +23,13 @@ GCC_HEADERS = subprocess.check_output(["g++", "-print-file-name=include"], text=
 
 builds: dict[str, str] = {}
 for folder in sys.argv[1:]:
-    for entry in json.loads(Path(folder, "compile_commands.json").read_text()):
+    # Clang refuses this option of GCC's, so it gets a copy of the commands without it.
+    commands = re.sub(r" -mtune-ctrl=\S+", "", Path(folder, "compile_commands.json").read_text())
+    (copy := Path(folder, "tidy")).mkdir(exist_ok=True)
+    (copy / "compile_commands.json").write_text(commands)
+    for entry in json.loads(commands):
         if "site-packages" not in entry["file"] and not entry["file"].endswith(".cu"):
-            builds.setdefault(entry["file"], folder)
+            builds.setdefault(entry["file"], str(copy))
 with ThreadPoolExecutor(os.cpu_count()) as pool:
     passed = list(pool.map(tidy, builds, builds.values()))
 print(f"clang-tidy: {sum(passed)} of {len(passed)} files are clean")

@@ -39,19 +39,35 @@ STEPWELL_INLINE void store(Bits bits, std::byte* array, std::int64_t index) {
 }
 
 /// It computes with integers, as the address may lie outside any array, where a pointer may not.
-template <int kBytes>
+template <int kBytes, int kCount>
 STEPWELL_INLINE void prefetch_array(const std::byte* array, std::int64_t first) {
   const auto address = reinterpret_cast<std::uintptr_t>(array) + std::uintptr_t(first * kBytes);
 #pragma GCC unroll 8
-  for (int offset = 0; offset < kBlock * kBytes; offset += kCacheLine) {
+  for (int offset = 0; offset < kCount * kBytes; offset += kCacheLine) {
     __builtin_prefetch(reinterpret_cast<const void*>(address + offset));
   }
 }
 
-template <class Format>
+template <class Format, int kCount = kBlock>
 STEPWELL_INLINE void prefetch_block(Stream stream, std::int64_t first) {
-  prefetch_array<format::kSizesOf<Format>.main>(stream.main, first);
-  prefetch_array<format::kSizesOf<Format>.extra>(stream.extra, first);
+  prefetch_array<format::kSizesOf<Format>.main, kCount>(stream.main, first);
+  prefetch_array<format::kSizesOf<Format>.extra, kCount>(stream.extra, first);
+}
+
+/// The formats in which weights that compute in float are trained, and those of their gradients.
+using TrainedFloats = TypeList<format::Stochastic<format::Bf16>, format::Split, format::F32,
+                               format::Stochastic<format::Fp16>, format::Tracked<format::Fp16>>;
+using FloatGradients =
+    TypeList<format::Nearest<format::Bf16>, format::F32, format::Nearest<format::Fp16>>;
+
+/// Calls `visit.template operator()<Format>()` for the one that has this id, or else for the last.
+template <class First, class... Rest, class Visit>
+STEPWELL_INLINE void with_format(TypeList<First, Rest...>, [[maybe_unused]] format::Id id,
+                                 const Visit& visit) {
+  if constexpr (sizeof...(Rest) > 0) {
+    if (id != format::kId<First>) return with_format(TypeList<Rest...>{}, id, visit);
+  }
+  visit.template operator()<First>();
 }
 
 /// A run of adjacent elements that fills two vectors.

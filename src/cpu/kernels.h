@@ -39,32 +39,23 @@ struct UpdateArgs {
   const Scalars* scalars;
   double grad_factor;  // On top of that in `scalars`.
   Draws draws;
-  Stream average;  // Null for none.
+  Stream average;             // Null for none.
+  const format::Id* formats;  // Of kOperands operands.
 };
 
-/// The combinations of formats that have a loop of their own.
-namespace fused {
-using namespace format;
-using Float32 = Fused<F32, F32, F32>;
-using ForEveryRule = TypeList<Float32, Fused<F64, F64, F64>, Fused<Split, Nearest<Bf16>, F32>,
-                              Fused<Stochastic<Bf16>, Nearest<Bf16>, Stochastic<Bf16>>,
-                              Fused<Stochastic<Bf16>, Nearest<Bf16>, Block8<false>>>;
-using ForAdam =
-    TypeList<Fused<F32, F32, Block8<false>>, Fused<Split, Nearest<Bf16>, Block8<false>>>;
-using All = decltype(ForEveryRule{} | ForAdam{});
+/// Returns the sum of the terms of a split master's checksum, and 0 for other formats.
+using UpdateLoop = std::uint32_t (*)(const UpdateArgs&);
 
-/// Whether this rule has a loop for these formats. None is compiled where no job could use it.
-template <class Rule, class Formats>
-inline constexpr bool kOccurs =
-    All::kId<Formats> < ForEveryRule::kSize
-        ? rule::kAllCompact<Rule> || sizeof(typename Formats::Moment::Stored) >= sizeof(float)
-        : std::is_same_v<Rule, rule::Adam>;
-}  // namespace fused
+/// A loop that decodes, applies one rule and encodes again, and the formats that it can do so for.
+struct FusedUpdate {
+  UpdateLoop loop;
+  std::uint16_t formats[kOperands];  // For each operand, a bit for each format's id.
+};
 
 /// The loops of one instruction set, indexed by the ids of rules and formats.
 struct Kernels {
-  /// Returns the sum of the terms of a split master's checksum, and 0 for other formats.
-  std::uint32_t (*update[rule::All::kSize][fused::All::kSize])(const UpdateArgs&);
+  /// Each rule's first is for fp32 throughout. Those that a rule does not need take no formats.
+  FusedUpdate update[rule::All::kSize][6];
 
   /// Between a format and plain values. Decoding prefetches the next `count` elements.
   /// `has_cut` is null, or has the flag of Block8::top_of() for each block.
@@ -85,6 +76,16 @@ struct Kernels {
 
   /// The sum of (x * factor)^2, in an order that depends on `count` alone.
   double (*sum_squares[format::All::kSize])(Stream from, std::int64_t count, double factor);
+
+  /// The loop that works on these formats directly, or null if there is none.
+  UpdateLoop fused_update(rule::Id rule, const format::Id* formats, std::size_t operands) const {
+    for (const FusedUpdate& fused : update[rule]) {
+      std::size_t taken = 0;
+      while (taken < operands && (fused.formats[taken] >> formats[taken] & 1) != 0) ++taken;
+      if (taken == operands) return fused.loop;
+    }
+    return nullptr;
+  }
 };
 
 // kernels.cpp is compiled once for each of these.

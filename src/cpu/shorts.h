@@ -110,6 +110,41 @@ STEPWELL_INLINE void store_bytes(Shorts a, Shorts b, std::byte* to) {
 #endif
 }
 
+#ifdef __F16C__
+/// Converts the low and the high half of each lane from fp16.
+STEPWELL_INLINE void widen_fp16_pairs(Words pairs, Floats& low, Floats& high) {
+#ifdef __AVX512F__
+  const Shorts lanes = Shorts::lane_numbers();
+  const __m512i apart = _mm512_permutexvar_epi16(native(lanes * 2 + (lanes >> 4)), native(pairs));
+  low = Floats::of(_mm512_cvtph_ps(_mm512_castsi512_si256(apart)));
+  high = Floats::of(_mm512_cvtph_ps(_mm512_extracti64x4_epi64(apart, 1)));
+#else
+  constexpr long long kLows = 0x0d0c090805040100, kHighs = 0x0f0e0b0a07060302;
+  const __m256i apart = _mm256_permute4x64_epi64(
+      _mm256_shuffle_epi8(native(pairs), _mm256_setr_epi64x(kLows, kHighs, kLows, kHighs)), 0xd8);
+  low = Floats::of(_mm256_cvtph_ps(_mm256_castsi256_si128(apart)));
+  high = Floats::of(_mm256_cvtph_ps(_mm256_extracti128_si256(apart, 1)));
+#endif
+}
+
+/// The reverse, which rounds to nearest.
+STEPWELL_INLINE void store_fp16_pairs(Floats low, Floats high, std::byte* to) {
+#ifdef __AVX512F__
+  const auto halves = [](Floats x) __attribute__((always_inline)) {
+    return _mm512_castsi256_si512(_mm512_maskz_cvtps_ph(0xffff, x.raw, _MM_FROUND_TO_NEAREST_INT));
+  };
+  const Shorts lanes = Shorts::lane_numbers();
+  const Shorts in_turn = (lanes >> 1) + (lanes & 1) * Shorts::kLanes;
+  base::write_as(to, _mm512_permutex2var_epi16(halves(low), native(in_turn), halves(high)));
+#else
+  const __m128i lows = _mm256_cvtps_ph(low.raw, _MM_FROUND_TO_NEAREST_INT);
+  const __m128i highs = _mm256_cvtps_ph(high.raw, _MM_FROUND_TO_NEAREST_INT);
+  base::write_as(to, _mm_unpacklo_epi16(lows, highs));
+  base::write_as(to + sizeof lows, _mm_unpackhi_epi16(lows, highs));
+#endif
+}
+#endif
+
 #ifdef __AVX2__
 /// As the general spread_largest(). One instruction finds the smallest of eight lanes, and so the
 /// largest of their complements.

@@ -12,6 +12,11 @@ STEPWELL_INLINE Words checksum_terms(Shorts weights, Shorts remainders) {
   return add_products(weights, remainders | 1u);
 }
 
+STEPWELL_INLINE std::uint32_t sum_of_lanes(Words x) {
+  Words all[] = {x};
+  return sum_in_halves(all);
+}
+
 STEPWELL_INLINE Shorts load_shorts(const std::byte* array, std::int64_t index) {
   return Shorts::of(base::read_as<Shorts::Raw>(array + 2 * index));
 }
@@ -38,7 +43,7 @@ class Block<format::Split, float, order> {
     const auto left = format::Split::encode(values.left, Words(0));
     const auto right = format::Split::encode(values.right, Words(0));
     const Shorts main = narrow(left.main, right.main);
-    const Shorts extra = narrow(left.extra & 0xffffu, right.extra & 0xffffu);
+    const Shorts extra = narrow(left.extra, right.extra);
     base::write_as(stream_.main + 2 * index_of(segment), main.raw);
     base::write_as(stream_.extra + 2 * index_of(segment), extra.raw);
     checksum_ = checksum_ + checksum_terms(main, extra);
@@ -53,7 +58,8 @@ class Block<format::Split, float, order> {
   }
 
   STEPWELL_INLINE static Shorts narrow(Words left, Words right) {
-    return order == Order::memory ? narrow_both(left, right) : Shorts::of((left | right << 16).raw);
+    if constexpr (order == Order::memory) return narrow_both(left & 0xffffu, right & 0xffffu);
+    return Shorts::of(((left & 0xffffu) | right << 16).raw);
   }
 
   Stream stream_;

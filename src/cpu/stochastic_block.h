@@ -22,7 +22,17 @@ STEPWELL_INLINE Words noise_at(Draws draws, std::int64_t first, int segment) {
 /// The floats of a segment of 16-bit numbers.
 template <class Format>
 STEPWELL_INLINE Segment<float> decode_pairs(Words pairs) {
-  return {Format::decode(pairs & 0xffffu, Words(0)), Format::decode(pairs >> 16, Words(0))};
+  if constexpr (std::is_base_of_v<format::Nearest<format::Bf16>, Format>) {
+    return {from_bits(pairs << 16), from_bits(pairs & 0xffff0000u)};
+  } else {
+#ifdef __F16C__
+    Segment<float> values;
+    widen_fp16_pairs(pairs, values.left, values.right);
+    return values;
+#else
+    return {Format::decode(pairs & 0xffffu, Words(0)), Format::decode(pairs >> 16, Words(0))};
+#endif
+  }
 }
 
 /// A block of 16-bit numbers.
@@ -37,8 +47,16 @@ class Block<Format, float, Order::even_odd> {
   }
 
   STEPWELL_INLINE void put(int segment, Segment<float> values, Words draws) {
-    const auto even = Format::encode(values.left, format::share_of_pair<Format>(draws, false));
-    const auto odd = Format::encode(values.right, format::share_of_pair<Format>(draws, true));
+    const Words for_even = format::share_of_pair<Format>(draws, false);
+    const Words for_odd = format::share_of_pair<Format>(draws, true);
+#ifdef __F16C__
+    if constexpr (std::is_same_v<Format, format::Stochastic<format::Fp16>>) {
+      return store_fp16_pairs(format::Fp16::on_grid(values.left, for_even),
+                              format::Fp16::on_grid(values.right, for_odd), address(segment));
+    }
+#endif
+    const auto even = Format::encode(values.left, for_even);
+    const auto odd = Format::encode(values.right, for_odd);
     base::write_as(address(segment), (even.main | odd.main << 16).raw);
   }
 
@@ -128,9 +146,11 @@ class Block<Format, float, Order::even_odd> {
   Shorts dithered_[kSegments<float>];
 };
 
-/// A block of fp32 on its way to or from one of the formats above. Its elements do change lanes.
-template <>
-class Block<format::F32, float, Order::even_odd> {
+/// A block with fp32 in it, on its way to or from a format above. Its elements do change lanes.
+template <class Format>
+  requires(std::is_same_v<Format, format::F32> ||
+           std::is_same_v<typename Format::Extra, std::uint32_t>)
+class Block<Format, float, Order::even_odd> {
  public:
   STEPWELL_INLINE Block(Stream stream, std::int64_t first) : in_memory_order_(stream, first) {}
 
@@ -150,7 +170,7 @@ class Block<format::F32, float, Order::even_odd> {
   }
 
  private:
-  Block<format::F32, float> in_memory_order_;
+  Block<Format, float> in_memory_order_;
 };
 
 }  // namespace stepwell::cpu::STEPWELL_ISA

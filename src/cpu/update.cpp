@@ -16,19 +16,14 @@ constexpr std::int64_t kMinSpareChunk = 1 << 20;
 constexpr std::int64_t kMaxChunksPerThread = 32;
 
 using rule::Work;
-using UpdateLoop = std::uint32_t (*)(const UpdateArgs&);
 
 /// The loop that works on the job's formats directly, or null if there is none.
 UpdateLoop fused_loop(const Kernels& loops, const Job& job) {
   // A fused loop rewrites whole 8-bit blocks, but a lazy update must leave their other rows alone.
-  if (job.is_lazy() && format::kSizes[job.formats[kFirstMoment]].scale) return nullptr;
-  UpdateLoop loop = nullptr;
-  fused::All::for_each([&]<class Formats>() {
-    if (!loop && format::fuses<Formats>(job.formats.data(), job.operands)) {
-      loop = loops.update[job.rule][fused::All::kId<Formats>];
-    }
-  });
-  return loop;
+  for (std::size_t i = kFirstMoment; job.is_lazy() && i < job.operands; ++i) {
+    if (format::kSizes[job.formats[i]].scale) return nullptr;
+  }
+  return loops.fused_update(job.rule, job.formats.data(), job.operands);
 }
 
 /// The number of elements to update: for a lazy job, only those of the gradient's rows.
@@ -115,7 +110,8 @@ class Updater {
                  &scalars_[job.scalars],
                  grad_factor_,
                  {job.draw_key, job.origin + first},
-                 average});
+                 average,
+                 job.formats.data()});
   }
 
   /// Near a tensor's end, prefetching moves on to the start of the next.
@@ -230,8 +226,7 @@ class Updater {
       loops_.decode[job.formats[i]](at.of[i], tile.count, values_[i].bytes);
       plain.of[i] = ahead.of[i] = {values_[i].bytes};
     }
-    call(loops_.update[job.rule][fused::All::kId<fused::Float32>], job, plain, ahead, tile.first,
-         tile.count, {});
+    call(loops_.update[job.rule][0].loop, job, plain, ahead, tile.first, tile.count, {});
     bool has_cut[kTile / kBlock] = {};
     for (const bool last : {false, true}) {
       for (std::uint8_t i = kWeight; i < job.operands; ++i) {

@@ -18,7 +18,7 @@ struct FusedShape {
   using Weight = Only<typename Formats::Weight>;
   using Grad = Only<typename Formats::Grad>;
   template <std::size_t kIndex>
-  using Moment = Only<format::MomentFormat<Rule, Formats, kIndex>>;
+  using Moment = Only<format::MomentFormat<Rule, typename Formats::Moment, kIndex>>;
   static constexpr bool kGeneral = false;
   static constexpr int kWidth =
       std::is_same_v<Formats, format::Fused<format::F32, format::F32, format::F32>> ? 4 : 8;

@@ -75,15 +75,23 @@ struct Fp16 {
     }
   }
 
-  /// A subnormal result is first shifted up by the smallest normal number. The fp16 values there
-  /// have the same spacing as subnormals, so one way of rounding serves both.
+  /// Rounds stochastically, to a float that an fp16 holds exactly unless it overflows. A subnormal
+  /// result is first shifted up by the smallest normal number. The fp16 values there have the same
+  /// spacing as subnormals, so one way of rounding serves both.
   template <class F, class U>
-  STEPWELL_INLINE static U stochastic(F x, U draw) {
+  STEPWELL_INLINE static F on_grid(F x, U draw) {
     const F magnitude = from_bits(to_bits(x) & ~kSignBit);
     const F lift = if_less(magnitude, F(kSmallestNormal), F(kSmallestNormal), F(0));
-    const U dithered = to_bits(magnitude + lift) + (draw >> (32 - kDroppedBits));
+    // Every NaN becomes the same one, since the carry could run through its payload.
+    const U lifted = smaller(to_bits(magnitude + lift), U(0x7fc00000u));
+    const U dithered = lifted + (draw >> (32 - kDroppedBits));
     const F rounded = from_bits(dithered >> kDroppedBits << kDroppedBits) - lift;
-    return nearest(if_equal(x, x, from_bits(to_bits(rounded) | (to_bits(x) & kSignBit)), x));
+    return from_bits(to_bits(rounded) | (to_bits(x) & kSignBit));
+  }
+
+  template <class F, class U>
+  STEPWELL_INLINE static U stochastic(F x, U draw) {
+    return nearest(on_grid(x, draw));
   }
 };
 

@@ -42,12 +42,13 @@ struct Fused {
   using Moment = M;
 };
 
+STEPWELL_INLINE Id family_of(Id id) { return id == kId<Block8<true>> ? kId<Block8<false>> : id; }
+
 /// Whether the loop of `Formats` serves the first `operands` of these formats.
 template <class Formats>
 bool fuses(const Id* formats, std::size_t operands) {
-  const auto family = [](Id id) { return kSizes[id].scale ? kId<Block8<false>> : id; };
   for (std::size_t i = kFirstMoment; i < operands; ++i) {
-    if (family(formats[i]) != kId<typename Formats::Moment>) return false;
+    if (family_of(formats[i]) != kId<typename Formats::Moment>) return false;
   }
   return formats[kWeight] == kId<typename Formats::Weight> &&
          formats[kGrad] == kId<typename Formats::Grad>;
@@ -65,8 +66,7 @@ consteval auto find_moment_format() {
 }
 
 /// The format of one of a rule's moments in a fused loop, or void where it has no such moment.
-template <class Rule, class Formats, std::size_t kIndex>
-using MomentFormat =
-    typename decltype(find_moment_format<Rule, typename Formats::Moment, kIndex>())::type;
+template <class Rule, class Family, std::size_t kIndex>
+using MomentFormat = typename decltype(find_moment_format<Rule, Family, kIndex>())::type;
 
 }  // namespace stepwell::format

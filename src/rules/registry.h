@@ -46,4 +46,12 @@ inline constexpr bool kAllCompact = [] {
   return true;
 }();
 
+/// The first buffer that may be, or the number of buffers if none may.
+template <class R>
+inline constexpr std::size_t kFirstCompact = [] {
+  std::size_t k = 0;
+  while (k < kBufferCount<R> && R::kState[k].precision != Precision::chosen) ++k;
+  return k;
+}();
+
 }  // namespace stepwell::rule

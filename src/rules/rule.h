@@ -94,7 +94,7 @@ STEPWELL_INLINE L with_l2(T l2, L p, L g) {
 
 /// Calls `visit.template operator()<k>()` for each k below kCount, unrolled.
 template <std::size_t kCount, class Visit>
-STEPWELL_INLINE void for_each_constant([[maybe_unused]] const Visit& visit) {
+STEPWELL_INLINE constexpr void for_each_constant([[maybe_unused]] const Visit& visit) {
   if constexpr (kCount > 0) {
     for_each_constant<kCount - 1>(visit);
     visit.template operator()<kCount - 1>();
