@@ -6,6 +6,7 @@
 
 #include "cpu/array.h"
 #include "cpu/isa.h"
+#include "cpu/stretches.h"
 #include "cpu/threads.h"
 #include "formats/random.h"
 
@@ -69,11 +70,19 @@ class FactorPasses {
  private:
   static std::byte* bytes(T* numbers) { return reinterpret_cast<std::byte*>(numbers); }
 
+  /// A thread gets the same part of the tensor in each pass, and so finds it in its own cache.
+  /// Taking it from another core's can be slower than from memory.
+  template <class Task>
+  void for_each_piece(std::int64_t pieces, Task task) const {
+    parallel_in_stretches(threads_, static_cast<std::size_t>(pieces),
+                          [&](std::size_t piece) { task(static_cast<std::int64_t>(piece)); });
+  }
+
   /// Calls visit(from, to) for each piece's share of `count` things.
   template <class Visit>
   void share_out(std::int64_t count, Visit visit) const {
     const std::int64_t pieces = std::min(pieces_, count);
-    parallel_for(threads_, pieces, [&](std::int64_t piece) {
+    for_each_piece(pieces, [&](std::int64_t piece) {
       visit(count * piece / pieces, count * (piece + 1) / pieces);
     });
   }
@@ -86,8 +95,7 @@ class FactorPasses {
 
   /// Calls visit(run, offset within the tile) for each row's share of a tile, with `at` on it.
   template <class Visit>
-  void for_each_run(Window& grad, const Tile& tile, Cursor& at, Visit visit) const {
-    const std::byte* const values = grad.open(tile).main;
+  void for_each_run(const std::byte* values, const Tile& tile, Cursor& at, Visit visit) const {
     const std::int64_t width = format::kSizes[job_.formats[kGrad]].main;
     for (std::int64_t element = tile.begin; element < tile.end;) {
       const std::int64_t count = std::min(tile.end - element, tensor_.columns - at.column);
@@ -115,7 +123,7 @@ class FactorPasses {
         const std::int64_t within = band % bands;
         Cursor at = Cursor::at(tensor_, begin);
         for_each_tile(begin, end, job_.size, [&](const Tile& tile) {
-          for_each_run(grad, tile, at, [&](const GradientRun& run, std::int64_t) {
+          for_each_run(grad.open(tile).main, tile, at, [&](const GradientRun& run, std::int64_t) {
             T* const own = band_sums + (at.matrix * bands + within) * columns + at.column;
             double& sum = tensor_.sums[tensor_.place_of_row(at.matrix, at.row)];
             sum = (at.column == 0 ? 0 : sum) + on_runs_.add_squares(run, bytes(own));
@@ -175,16 +183,17 @@ class FactorPasses {
     T room[kTile];
     Cursor at = Cursor::at(tensor_, begin);
     for_each_tile(begin, end, job_.size, [&](const Tile& tile) {
-      for_each_run(grad, tile, at, [&](const GradientRun& run, std::int64_t offset) {
-        if (tensor_.is_matrix) {
-          sums[0] += on_runs_.measure(run, scales_at(at));
-          return;
-        }
-        std::byte* const moments = moment.open(tile).main + offset * std::int64_t{sizeof(T)};
-        on_runs_.blend(run, blend, moments);
-        sums[0] += on_runs_.measure(run, scales_of(moments, run, room));
-        moment.close(tile);
-      });
+      for_each_run(
+          grad.open(tile).main, tile, at, [&](const GradientRun& run, std::int64_t offset) {
+            if (tensor_.is_matrix) {
+              sums[0] += on_runs_.measure(run, scales_at(at));
+              return;
+            }
+            std::byte* const moments = moment.open(tile).main + offset * std::int64_t{sizeof(T)};
+            on_runs_.blend(run, blend, moments);
+            sums[0] += on_runs_.measure(run, scales_of(moments, run, room));
+            moment.close(tile);
+          });
       if (!tensor_.formula.scales_rate) return;
       sums[1] += loops_.sum_squares[job_.formats[kWeight]](weight.open(tile), tile.count, 1);
     });
@@ -195,7 +204,7 @@ class FactorPasses {
     const auto blend = tensor_.formula.blend<double>(tensor_.step());
     std::array<double, 2> sums[kMaxFactorPieces], total{};
     const std::int64_t pieces = size_ > 0 ? pieces_ : 0;
-    parallel_for(threads_, pieces, [&](std::int64_t piece) {
+    for_each_piece(pieces, [&](std::int64_t piece) {
       sums[piece] = measure(start_of(piece), start_of(piece + 1), blend);
     });
     for (std::int64_t piece = 0; piece < pieces; ++piece) {
@@ -212,21 +221,34 @@ class FactorPasses {
     const format::Id format = job_.formats[kWeight];
     Window grad(job_.array(kGrad)), weight(job_.array(kWeight)), moment(job_.array(kFirstMoment));
     Window momentum(job_.array(last)), average(job_.average_array());
-    alignas(64) T directions[kTile] = {}, room[kTile];
+    alignas(64) T room[kTile] = {};
     std::uint32_t terms = 0;
     Cursor at = Cursor::at(tensor_, begin);
     for_each_tile(begin, end, job_.size, [&](const Tile& tile) {
-      for_each_run(grad, tile, at, [&](const GradientRun& run, std::int64_t offset) {
-        const RunScales scales =
-            tensor_.is_matrix
-                ? scales_at(at)
-                : scales_of(moment.open(tile).main + offset * std::int64_t{sizeof(T)}, run, room);
-        on_runs_.directions(run, scales, bytes(directions + offset));
-      });
       const Stream weights = weight.open(tile);
-      own_loops_.move[format](weights, tile.count, bytes(directions),
-                              has_momentum ? momentum.open(tile).main : nullptr, scalars,
-                              {key, tile.first});
+      std::byte* const momenta = has_momentum ? momentum.open(tile).main : nullptr;
+      const auto move_blocks = [&](const GradientRun& run, std::int64_t offset, RunScales scales) {
+        own_loops_.move[format]({run,
+                                 job_.formats[kGrad],
+                                 scales,
+                                 advance(weights, format, offset),
+                                 momenta ? momenta + offset * std::int64_t{sizeof(T)} : nullptr,
+                                 &scalars,
+                                 {key, tile.first + offset}});
+      };
+      const GradientRun all{grad.open(tile).main, tile.count, tensor_.grad_factor};
+      if (!tensor_.is_matrix) {
+        move_blocks(all, 0, scales_of(moment.open(tile).main, all, room));
+      } else if (tensor_.columns % kBlock == 0) {
+        for_each_run(all.values, tile, at, [&](const GradientRun& run, std::int64_t offset) {
+          move_blocks(run, offset, scales_at(at));
+        });
+      } else {
+        for_each_run(all.values, tile, at, [&](const GradientRun& run, std::int64_t offset) {
+          on_runs_.products(scales_at(at), run.count, bytes(room + offset));
+        });
+        move_blocks(all, 0, {1, bytes(room), largest_scale_});
+      }
       if (has_momentum) momentum.close(tile);
       if (job_.average) {
         loops_.average[format](weights, tile.count, average.open(tile), 1 - tensor_.ema_decay);
@@ -240,14 +262,12 @@ class FactorPasses {
     return terms;
   }
 
-  /// It goes backwards, to start with what the pass before has left in the cache.
   void move_all() const {
     const rule::Move<double> scalars = tensor_.move<double>();
     const std::uint32_t key =
         format::draw_key(tensor_.seed, tensor_.id, static_cast<std::uint64_t>(tensor_.step()));
     std::uint32_t terms[kMaxFactorPieces];
-    parallel_for(threads_, pieces_, [&](std::int64_t task) {
-      const std::int64_t piece = pieces_ - 1 - task;
+    for_each_piece(pieces_, [&](std::int64_t piece) {
       terms[piece] = move(start_of(piece), start_of(piece + 1), scalars, key);
     });
     if (!tensor_.checksum) return;

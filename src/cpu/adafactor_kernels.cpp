@@ -8,6 +8,7 @@ namespace stepwell::cpu::STEPWELL_ISA {
 namespace {
 
 constexpr std::uintptr_t kLookaheadBytes = 4096;
+constexpr std::int64_t kMoveLookahead = 1024;  // In elements.
 
 /// The elements of an array from some index on: a vector of them, or the one if L is a number.
 template <class L, class T>
@@ -80,54 +81,60 @@ void scales(const std::byte* moments, std::int64_t count, std::byte* result) {
   }
 }
 
-template <class Format, class Use>
-STEPWELL_INLINE double sum_over_directions(const GradientRun& grad, const RunScales& scales,
-                                           Use use) {
-  using T = typename Format::Value;
+template <class T>
+void products(const RunScales& scales, std::int64_t count, std::byte* result) {
+  const auto of_row = static_cast<T>(scales.of_row);
+  const std::byte* const of_columns = scales.of_columns;
+  for (std::int64_t at = 0; at < count; ++at)
+    put<T>(of_row * get<T, T>(of_columns, at), result, at);
+}
+
+template <class Format, class T = typename Format::Value>
+double measure(const GradientRun& grad, const RunScales& scales) {
   const auto of_row = static_cast<T>(scales.of_row), largest = static_cast<T>(scales.largest);
   const std::byte* const of_columns = scales.of_columns;
   return sum_over<Format>(grad, [=]<class L>(std::int64_t at, L g) {
-    return use(at, rule::direction(g, of_row * get<L, T>(of_columns, at), L(largest)));
+    const L u = rule::direction(g, of_row * get<L, T>(of_columns, at), L(largest));
+    return u * u;
   });
 }
 
-template <class Format>
-double measure(const GradientRun& grad, const RunScales& scales) {
-  return sum_over_directions<Format>(grad, scales, [](std::int64_t, auto u) { return u * u; });
-}
-
-template <class Format>
-void directions(const GradientRun& grad, const RunScales& scales, std::byte* result) {
-  sum_over_directions<Format>(grad, scales, [=]<class L>(std::int64_t at, L u) {
-    put<typename Format::Value>(u, result, at);
-    return L(0);
-  });
-}
-
-template <class Format>
-void move(Stream weights, std::int64_t count, std::byte* updates, std::byte* momenta,
-          const rule::Move<double>& exact, Draws draws) {
-  using T = typename Format::Value;
-  using Plain = Block<format::Exact<T>, T, kOrder<Format>>;
-  const auto c = rule::rounded<T>(exact);
-  for (std::int64_t first = 0; first < count; first += kBlock) {
-    prefetch_block<Format>(weights, first + 2 * kUpdateLookahead);
-    Block<Format, T> weight(weights, first);
-    const Plain update({updates}, first);
-#pragma GCC unroll 2
-    for (int s = 0; s < kSegments<T>; ++s) {
-      Segment<T> p = weight.get(s);
-      const Segment<T> u = update.get(s);
-      if (momenta) {
-        Plain momentum({momenta}, first);
-        Segment<T> m = momentum.get(s);
-        p = {c.with_momentum(p.left, u.left, m.left), c.with_momentum(p.right, u.right, m.right)};
-        momentum.put(s, m, 0);
-      } else {
-        p = {c.without_momentum(p.left, u.left), c.without_momentum(p.right, u.right)};
-      }
-      weight.put(s, p, format::draw(noise_at(draws, first, s), kWeight));
+template <class Format, class T = typename Format::Value>
+void move(const MoveArgs& args) {
+  constexpr bool kIsPlain = std::is_same_v<Format, format::Exact<T>>;
+  constexpr Order kOwnOrder = kIsPlain ? Order::memory : Order::even_odd;
+  constexpr int kSize = Segment<T>::kSize;
+  using Grads = std::conditional_t<kIsPlain, TypeList<Format>, FloatGradients>;
+  using Plain = Block<format::Exact<T>, T, kOwnOrder>;
+  // Copies, because a store through std::byte could change `args` for all the compiler knows.
+  const auto [grad, grad_format, scales, weights, momenta, exact, draws] = args;
+  const Stream grads{const_cast<std::byte*>(grad.values)};
+  const Stream of_columns{const_cast<std::byte*>(scales.of_columns)};
+  const auto c = rule::rounded<T>(*exact);
+  const auto factor = static_cast<T>(grad.factor), of_row = static_cast<T>(scales.of_row);
+  const Simd<T> largest = static_cast<T>(scales.largest);
+  for (std::int64_t first = 0; first < grad.count; first += kSize) {
+    Segment<T> u;
+    with_format(Grads{}, grad_format, [&]<class G>() __attribute__((always_inline)) {
+      prefetch_block<G, kSize>(grads, first + kMoveLookahead);
+      u = Block<G, T, kOwnOrder>(grads, first).get(0);
+    });
+    const Segment<T> of_column = Plain(of_columns, first).get(0);
+    u = {rule::direction(u.left * factor, of_row * of_column.left, largest),
+         rule::direction(u.right * factor, of_row * of_column.right, largest)};
+    prefetch_block<Format, kSize>(weights, first + kMoveLookahead);
+    Block<Format, T, kOwnOrder> weight(weights, first);
+    Segment<T> p = weight.get(0);
+    if (momenta) {
+      prefetch_block<format::Exact<T>, kSize>({momenta}, first + kMoveLookahead);
+      Plain momentum({momenta}, first);
+      Segment<T> m = momentum.get(0);
+      p = {c.with_momentum(p.left, u.left, m.left), c.with_momentum(p.right, u.right, m.right)};
+      momentum.put(0, m, 0);
+    } else {
+      p = {c.without_momentum(p.left, u.left), c.without_momentum(p.right, u.right)};
     }
+    weight.put(0, p, format::draw(noise_at(draws, first, 0), kWeight));
   }
 }
 
@@ -136,7 +143,7 @@ constexpr AdafactorKernels make_adafactor_kernels() {
   AdafactorKernels all{};
   TypeList<F32, F64, Nearest<Bf16>, Nearest<Fp16>>::for_each([&]<class G>() {
     all.gradient[kId<G>] = {add_squares<G>, blend<G>, scales<typename G::Value>, measure<G>,
-                            directions<G>};
+                            products<typename G::Value>};
   });
   TypeList<F32, F64, Split, Tracked<Fp16>, Stochastic<Bf16>, Stochastic<Fp16>>::for_each(
       [&]<class W>() { all.move[kId<W>] = move<W>; });

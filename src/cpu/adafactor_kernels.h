@@ -20,6 +20,17 @@ struct RunScales {
   double largest;
 };
 
+/// Whole blocks.
+struct MoveArgs {
+  GradientRun grad;
+  format::Id grad_format;
+  RunScales scales;
+  Stream weights;
+  std::byte* momenta;  // May be null.
+  const rule::Move<double>* scalars;
+  Draws draws;
+};
+
 /// Indexed by the id of the gradient's format, and for `move` of the weight's.
 struct AdafactorKernels {
   struct ForGradient {
@@ -30,13 +41,11 @@ struct AdafactorKernels {
     void (*scales)(const std::byte* moments, std::int64_t count, std::byte* scales);
     /// The sum of the squared directions.
     double (*measure)(const GradientRun& grad, const RunScales& scales);
-    void (*directions)(const GradientRun& grad, const RunScales& scales, std::byte* directions);
+    /// Each element's scale, as the product of its row's and its column's.
+    void (*products)(const RunScales& scales, std::int64_t count, std::byte* products);
   } gradient[format::All::kSize];
 
-  /// Over whole blocks. `momentum` may be null.
-  void (*move[format::All::kSize])(Stream weight, std::int64_t count, std::byte* directions,
-                                   std::byte* momentum, const rule::Move<double>& move,
-                                   Draws draws);
+  void (*move[format::All::kSize])(const MoveArgs& args);
 };
 
 namespace baseline {
