@@ -19,12 +19,12 @@ class Convert {
     };
     const Array from = array_of(conversion.from), to = array_of(conversion.to);
     const int role = conversion.role;
-    block.template teams<true>([&](auto& team) {
+    block.template crews<true>([&](auto& crew) {
       const auto place_of = [&](int member) {
-        const std::int64_t thread = block.index() * kThreads + team.index() * kTeam + member;
+        const std::int64_t thread = block.index() * kThreads + crew.index() * kCrew + member;
         return Place::within<kWidth>(thread * kWidth, 0, conversion.size, conversion.size);
       };
-      team.exchange(
+      crew.exchange(
           [&](int member) {
             Source source;
             source.fetch(from, place_of(member));

@@ -7,13 +7,13 @@
 //
 //   index()          the block's number
 //   threads(f)       calls f(thread) for each of kThreads threads, and then waits for them all
-//   teams<kAll>(f)   calls f(team) for each team of kTeam threads. With kAll, every team makes the
+//   crews<kAll>(f)   calls f(crew) for each crew of kCrew threads. With kAll, every crew makes the
 //                    same number of exchanges
 //   add(total, sum)  adds to the low word of `total`, atomically. All threads call it, outside f.
 //                    `sum` is a local variable to which f has added: a GPU has one for each thread
 //
-// A team has index(), and exchange(first, second): each member computes `state = first(member)`,
-// the members replace each of `state.peaks` by the whole team's, and each calls
+// A crew has index(), and exchange(first, second): each member computes `state = first(member)`,
+// the members replace each of `state.peaks` by the whole crew's, and each calls
 // `second(member, state)`. try_exchange(first, gives_up, second), with kAll only, shares just the
 // peaks' tops. If `gives_up(state)` holds for any member, or on a GPU for any thread of the warp,
 // it returns false and does not call `second`.
@@ -31,8 +31,8 @@
 
 namespace stepwell::cuda {
 
-inline constexpr int kTeam = 8;
-inline constexpr int kTeams = kThreads / kTeam;
+inline constexpr int kCrew = 8;
+inline constexpr int kCrews = kThreads / kCrew;
 
 struct NoSharedMemory {};
 

@@ -7,19 +7,19 @@
 namespace stepwell::cuda {
 
 template <bool kWholeWarp>
-struct DeviceTeam {
-  __device__ int index() const { return threadIdx.x / kTeam; }
+struct DeviceCrew {
+  __device__ int index() const { return threadIdx.x / kCrew; }
 
   template <class First, class Second>
   __device__ __forceinline__ void exchange(First first, Second second) const {
-    const int member = threadIdx.x % kTeam;
-    const unsigned lanes = kWholeWarp ? ~0u : ((1u << kTeam) - 1) << (threadIdx.x % 32 - member);
+    const int member = threadIdx.x % kCrew;
+    const unsigned lanes = kWholeWarp ? ~0u : ((1u << kCrew) - 1) << (threadIdx.x % 32 - member);
     auto state = first(member);
     if constexpr (decltype(state)::kHasPeaks) {
 #pragma unroll
       for (format::Peaks& peaks : state.peaks) {
 #pragma unroll
-        for (int distance = 1; distance < kTeam; distance *= 2) {
+        for (int distance = 1; distance < kCrew; distance *= 2) {
           const std::uint32_t both =
               __shfl_xor_sync(lanes, peaks.top << 16 | peaks.second, distance);
           peaks.add({both >> 16, both & 0xffffu});
@@ -33,12 +33,12 @@ struct DeviceTeam {
 
   template <class First, class GivesUp, class Second>
   __device__ __forceinline__ bool try_exchange(First first, GivesUp gives_up, Second second) const {
-    const int member = threadIdx.x % kTeam;
+    const int member = threadIdx.x % kCrew;
     auto state = first(member);
 #pragma unroll
     for (format::Peaks& peaks : state.peaks) {
 #pragma unroll
-      for (int distance = 1; distance < kTeam; distance *= 2) {
+      for (int distance = 1; distance < kCrew; distance *= 2) {
         peaks.top = max(peaks.top, __shfl_xor_sync(~0u, peaks.top, distance));
       }
     }
@@ -59,9 +59,9 @@ struct DeviceBlock {
   }
 
   template <bool kWholeWarp, class Work>
-  __device__ __forceinline__ void teams(Work work) const {
-    DeviceTeam<kWholeWarp> team;
-    work(team);
+  __device__ __forceinline__ void crews(Work work) const {
+    DeviceCrew<kWholeWarp> crew;
+    work(crew);
   }
 
   __device__ __forceinline__ void add(std::uint64_t* total, std::uint32_t sum) const {

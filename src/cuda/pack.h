@@ -295,7 +295,7 @@ class Pack {
   template <bool kIsUsual = false>
   STEPWELL_INLINE static std::uint32_t store(const Array& array, const Values& values,
                                              std::uint32_t key, const Place& place, int operand,
-                                             std::uint32_t team_top) {
+                                             std::uint32_t crew_top) {
     Storage main, extra;
     Formats::dispatch(array.format, [&]<class F>() {
       STEPWELL_UNROLL
@@ -304,8 +304,8 @@ class Pack {
         const Lane<kIsUsual> value{values[i]};
         if constexpr (format::Scaled<F>) {
           std::uint32_t dithered = F::dither(value, chance) >> 16;
-          if constexpr (!kIsUsual) dithered = F::cut_to(dithered, team_top);
-          main.template put<typename F::Stored>(i, F::encode(dithered, F::floor_of(team_top)));
+          if constexpr (!kIsUsual) dithered = F::cut_to(dithered, crew_top);
+          main.template put<typename F::Stored>(i, F::encode(dithered, F::floor_of(crew_top)));
         } else {
           const auto encoded = F::encode(value, chance);
           main.template put<typename F::Stored>(i, encoded.main);
@@ -317,13 +317,13 @@ class Pack {
     });
     transfer<false>(array, place, main, extra);
     if (has_scale(array.format) && place.held > 0 && place.first % format::kBlock == 0) {
-      *scale_at(array, place) = team_top << format::Block8<false>::kDroppedBits;
+      *scale_at(array, place) = crew_top << format::Block8<false>::kDroppedBits;
     }
     return checksum_of(array.format, main, extra, place);
   }
 
   STEPWELL_INLINE static bool has_scale(format::Id id) {
-    static_assert(!Formats::kScaled || kWidth * kTeam == format::kBlock);
+    static_assert(!Formats::kScaled || kWidth * kCrew == format::kBlock);
     bool scaled = false;
     Formats::dispatch(id, [&]<class F>() { scaled = format::Scaled<F>; });
     return scaled;

@@ -1,5 +1,5 @@
 // The update kernels. A thread loads a few adjacent elements, a pack, of each operand before it
-// uses any, so that the loads overlap. The packs of one team of threads make a unit.
+// uses any, so that the loads overlap. The packs of one crew of threads make a unit.
 #pragma once
 
 #include "cuda/pack.h"
@@ -70,7 +70,7 @@ class Update {
  public:
   using Shared = NoSharedMemory;
   static constexpr int kWidth = Shape::kWidth;
-  static constexpr std::int64_t kUnit = kTeam * kWidth;  // The elements of one team.
+  static constexpr std::int64_t kUnit = kCrew * kWidth;  // The elements of one crew.
 
   /// The most units that one row can touch.
   STEPWELL_INLINE static std::int64_t units_per_row(const Sparse& sparse) {
@@ -83,7 +83,7 @@ class Update {
     const std::int64_t units = sparse && sparse->lazy && job.size > 0
                                    ? sparse->count * units_per_row(*sparse)
                                    : (job.size + kUnit - 1) / kUnit;
-    return (units + kTeams - 1) / kTeams;
+    return (units + kCrews - 1) / kCrews;
   }
 
   template <class Block>
@@ -97,15 +97,15 @@ class Update {
       [[maybe_unused]] const std::int64_t usual = kHasUsualPath ? whole_tiles(job) : 0;
       STEPWELL_KEEP_LOOP
       for (; at < end; ++at) {
-        block.template teams<!Shape::kGeneral>([&](auto& team) {
-          const std::int64_t slot = at * kTeams + team.index();
+        block.template crews<!Shape::kGeneral>([&](auto& crew) {
+          const std::int64_t slot = at * kCrews + crew.index();
           if constexpr (Shape::kGeneral) {
-            run_general(launch, job, prepared, slot, team, terms);
+            run_general(launch, job, prepared, slot, crew, terms);
           } else {
             if constexpr (kHasUsualPath) {
-              if (at < usual && try_usual_unit(launch, job, prepared, slot, team, terms)) return;
+              if (at < usual && try_usual_unit(launch, job, prepared, slot, crew, terms)) return;
             }
-            run_unit(launch, job, prepared, slot, 0, job.size, kAnyRow, team, terms);
+            run_unit(launch, job, prepared, slot, 0, job.size, kAnyRow, crew, terms);
           }
         });
       }
@@ -138,11 +138,11 @@ class Update {
     std::uint32_t old_tops[kMaxMoments];
   };
 
-  /// Under a lazy gradient, a unit belongs to the first row that touches it. Its team takes those
+  /// Under a lazy gradient, a unit belongs to the first row that touches it. Its crew takes those
   /// rows one after the other, as the CPU does, which matters to the bits of 8-bit moments.
-  template <class Team>
+  template <class Crew>
   STEPWELL_INLINE static void run_general(const Launch& launch, const Job& job,
-                                          const Prepared& prepared, std::int64_t slot, Team& team,
+                                          const Prepared& prepared, std::int64_t slot, Crew& crew,
                                           std::uint32_t& terms) {
     const Sparse* const lazy =
         job.sparse.offset && launch[job.sparse].lazy ? &launch[job.sparse] : nullptr;
@@ -161,7 +161,7 @@ class Update {
     if (from + length <= unit * kUnit) return;
     STEPWELL_KEEP_LOOP
     while (from < job.size && from < (unit + 1) * kUnit) {
-      run_unit(launch, job, prepared, unit, from, from + length, lazy ? at : kAnyRow, team, terms);
+      run_unit(launch, job, prepared, unit, from, from + length, lazy ? at : kAnyRow, crew, terms);
       if (!lazy || from + length >= (unit + 1) * kUnit) return;
       at = find_row(*lazy, lazy->sorted_rows[at] + 1);
       from = start_of(at);
@@ -215,16 +215,16 @@ class Update {
 
   /// Updates the unit's share of the elements [from, to). If those are one row of a sparse
   /// gradient, `sorted_row` may give its position among the sorted ones.
-  template <class Team>
+  template <class Crew>
   STEPWELL_INLINE static void run_unit(const Launch& launch, const Job& job,
                                        const Prepared& prepared, std::int64_t unit,
                                        std::int64_t from, std::int64_t to, std::int64_t sorted_row,
-                                       Team& team, std::uint32_t& terms) {
+                                       Crew& crew, std::uint32_t& terms) {
     const std::uint32_t key = prepared.draw_key;
     const auto place_of = [&](int member) {
       return Place::within<kWidth>(unit * kUnit + member * kWidth, from, to, job.size);
     };
-    team.exchange(
+    crew.exchange(
         [&](int member) {
           return compute<false>(launch, job, prepared, place_of(member), sorted_row);
         },
@@ -241,7 +241,7 @@ class Update {
     STEPWELL_UNROLL
     for (const Stream& stream : job.streams.of)
       bits |= reinterpret_cast<std::uintptr_t>(stream.main);
-    return bits % 16 == 0 ? job.size / (kUnit * kTeams) : 0;
+    return bits % 16 == 0 ? job.size / (kUnit * kCrews) : 0;
   }
 
   STEPWELL_INLINE static bool has_nan(const T (&values)[kWidth]) {
@@ -254,14 +254,14 @@ class Update {
   /// run_unit() for a whole unit that has no NaN, and no element to cut down. That spares it the
   /// bounds, the search for the second largest element, and much of the rounding. Otherwise it
   /// returns false, and has written nothing.
-  template <class Team>
+  template <class Crew>
   STEPWELL_INLINE static bool try_usual_unit(const Launch& launch, const Job& job,
                                              const Prepared& prepared, std::int64_t unit,
-                                             Team& team, std::uint32_t& terms) {
+                                             Crew& crew, std::uint32_t& terms) {
     const auto place_of = [&](int member) {
       return Place::whole<kWidth>(unit * kUnit + member * kWidth);
     };
-    return team.try_exchange(
+    return crew.try_exchange(
         [&](int member) { return compute<true>(launch, job, prepared, place_of(member), kAnyRow); },
         [&](const State& state) {
           bool is_unusual = has_nan(state.weights);

@@ -38,7 +38,7 @@ void in_random_order(int count, Visit visit) {
   }
 }
 
-struct Team {
+struct Crew {
   int number;
 
   int index() const { return number; }
@@ -51,15 +51,15 @@ struct Team {
   template <class First, class GivesUp, class Second>
   bool try_exchange(First first, GivesUp gives_up, Second second) const {
     using State = decltype(first(0));
-    std::array<State, kTeam> states;
-    in_random_order(kTeam, [&](int member) { states[member] = first(member); });
+    std::array<State, kCrew> states;
+    in_random_order(kCrew, [&](int member) { states[member] = first(member); });
     for (std::size_t k = 0; State::kHasPeaks && k < std::size(states[0].peaks); ++k) {
       format::Peaks all;
       for (const State& state : states) all.add(state.peaks[k]);
       for (State& state : states) state.peaks[k] = all;
     }
     if (std::ranges::any_of(states, gives_up)) return false;
-    in_random_order(kTeam, [&](int member) { second(member, states[member]); });
+    in_random_order(kCrew, [&](int member) { second(member, states[member]); });
     return true;
   }
 };
@@ -71,10 +71,10 @@ struct Block {
   void threads(auto work) const { in_random_order(kThreads, work); }
 
   template <bool>
-  void teams(auto work) const {
-    in_random_order(kTeams, [&](int i) {
-      Team team{i};
-      work(team);
+  void crews(auto work) const {
+    in_random_order(kCrews, [&](int i) {
+      Crew crew{i};
+      work(crew);
     });
   }
 

@@ -43,7 +43,7 @@ STAGES = {
     "streams": Stage(60, 40),
     "training": Stage(90, 70),
     "jobs": Stage(90, 70),
-    "memory": Stage(20, 20, is_parallel=False),
+    "memory": Stage(40, 40, is_parallel=False),
     "sanitizers": Stage(180, 120),
 }
 # For each tool of compute-sanitizer, the tests that reach what it looks for.
