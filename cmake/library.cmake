@@ -16,7 +16,7 @@ file(CONFIGURE OUTPUT generated/rule_headers.h CONTENT "${rule_includes}")
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR} src/*.cpp)
 # The kernels are added once per instruction set below, and cuda.cmake decides on no_cuda.cpp.
 set(kernel_sources src/cpu/adafactor_kernels.cpp src/cpu/kernels.cpp
-  src/cpu/packed_kernels.cpp src/cpu/row_kernels.cpp)
+  src/cpu/interleave_kernels.cpp src/cpu/packed_kernels.cpp src/cpu/row_kernels.cpp)
 list(REMOVE_ITEM sources ${kernel_sources} src/cuda/no_cuda.cpp)
 add_library(stepwell STATIC ${sources})
 add_library(stepwell::stepwell ALIAS stepwell)

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 from benchmarks import fallbacks, paddle_step
 from benchmarks.survey import models, steps
@@ -24,6 +23,7 @@ _PREFIX = Path(__file__).parents[2] / "build" / "prefix"
 
 
 def _paddle(chance: random.Random, rule: str, workload: str, option: str) -> Contest:
+    """Paddle has its default of one thread. A second pool would spin on the cores of ours."""
     fallbacks.require_installed("paddle")
     fallbacks.check_paddle()
     import paddle
@@ -43,7 +43,6 @@ def _paddle(chance: random.Random, rule: str, workload: str, option: str) -> Con
     peers = {"Paddle": step_of(paddle.optimizer)}
     if rule in ("Adam", "Momentum") and workload != "many groups":
         peers["Paddle, use_multi_tensor"] = step_of(paddle.optimizer, use_multi_tensor=True)
-    paddle.base.core.set_num_threads(torch.get_num_threads())
     return Contest(step_of(stepwell.paddle), peers)
 
 

@@ -67,14 +67,14 @@ Part extra_part(const Array& array, const Tile& tile) {
 
 }  // namespace
 
-Stream Stage::open(const Array& array, const Tile& tile) {
+Stream Stage::copy_in(const Array& array, const Tile& tile) {
   return {main_part(array, tile).open(tile, main_),
           format::kSizes[array.format].extra
               ? extra_part(array, tile).open(tile, extra_)
               : advance(array.stream, array.format, tile.first).extra};
 }
 
-void Stage::close(const Array& array, const Tile& tile) {
+void Stage::copy_out(const Array& array, const Tile& tile) {
   main_part(array, tile).close(tile, main_);
   if (format::kSizes[array.format].extra) extra_part(array, tile).close(tile, extra_);
 }

@@ -56,15 +56,27 @@ inline Stream advance(Stream stream, format::Id format, std::int64_t elements) {
 /// is not so already.
 class Stage {
  public:
-  Stream open(const Array& array, const Tile& tile);
+  Stream open(const Array& array, const Tile& tile) {
+    if (!is_in_place(array, tile)) return copy_in(array, tile);
+    return advance(array.stream, array.format, tile.first);
+  }
 
   /// Writes back what open() copied.
-  void close(const Array& array, const Tile& tile);
+  void close(const Array& array, const Tile& tile) {
+    if (!is_in_place(array, tile)) copy_out(array, tile);
+  }
 
   /// The tile as plain float or double, from `tile.first` on. It may be the array's own memory.
   std::byte* read_values(const Kernels& kernels, const Array& array, const Tile& tile);
 
  private:
+  static bool is_in_place(const Array& array, const Tile& tile) {
+    const bool is_flat = !array.walks || (array.walks->main.empty() && array.walks->extra.empty());
+    return is_flat && tile.end - tile.begin == tile.count;
+  }
+  Stream copy_in(const Array& array, const Tile& tile);
+  void copy_out(const Array& array, const Tile& tile);
+
   TileBuffer main_;
   TileBuffer extra_;
   TileBuffer values_;

@@ -83,6 +83,15 @@ PackedLoops packed_loops(DType dtype) {
   return baseline::packed_loops(dtype);
 }
 
+InterleaveLoops interleave_loops(std::int64_t bytes, std::int64_t rows) {
+  [[maybe_unused]] const Isa isa = current_isa();
+#ifdef __x86_64__
+  if (isa == Isa::avx512) return avx512::interleave_loops(bytes, rows);
+  if (isa == Isa::avx2) return avx2::interleave_loops(bytes, rows);
+#endif
+  return baseline::interleave_loops(bytes, rows);
+}
+
 }  // namespace cpu
 
 std::string_view instruction_set() {

@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "cpu/adafactor_kernels.h"
+#include "cpu/interleave_kernels.h"
 #include "cpu/kernels.h"
 #include "cpu/packed_kernels.h"
 #include "cpu/row_kernels.h"
@@ -22,5 +23,6 @@ const Kernels& kernels();
 const AdafactorKernels& adafactor_kernels();
 const RowKernels& row_kernels();
 PackedLoops packed_loops(DType dtype);
+InterleaveLoops interleave_loops(std::int64_t bytes, std::int64_t rows);
 
 }  // namespace stepwell::cpu

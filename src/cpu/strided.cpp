@@ -1,6 +1,6 @@
 // A range of a walk is cut into boxes. Where a box is adjacent in memory along another axis than in
 // the buffer, it is transposed in squares of 128-bit vectors. Loads and stores bound that, so wider
-// vectors would gain little, and one build serves every instruction set.
+// vectors would gain little. Only a few long rows have loops for each instruction set.
 #include "cpu/strided.h"
 
 #include <algorithm>
@@ -8,18 +8,17 @@
 #include <utility>
 
 #include "base/inline.h"
+#include "cpu/isa.h"
 
 namespace stepwell::cpu {
 namespace {
 
 using plan::Axis;
 
-/// Transposes a square with 16 bytes in each row. The strides are in bytes.
-template <class T>
+/// Transposes a square whose rows have up to 16 bytes. The strides are in bytes.
+template <class T, std::int64_t kSide>
 class Square {
  public:
-  static constexpr std::int64_t kSide = 16 / sizeof(T);
-
   STEPWELL_INLINE static void transpose(const std::byte* from, std::int64_t from_stride,
                                         std::byte* to, std::int64_t to_stride) {
     Row rows[kSide];
@@ -32,7 +31,7 @@ class Square {
   }
 
  private:
-  typedef T Row __attribute__((vector_size(16)));  // NOLINT(modernize-use-using)
+  typedef T Row __attribute__((vector_size(kSide * sizeof(T))));  // NOLINT(modernize-use-using)
 
   template <int kFirst, int... k>
   STEPWELL_INLINE static Row interleave(Row a, Row b, std::integer_sequence<int, k...>) {
@@ -53,6 +52,69 @@ class Square {
   }
 };
 
+template <bool kGathers>
+STEPWELL_INLINE void transfer_bytes(std::byte* tensor, std::byte* buffer, std::size_t bytes) {
+  std::memcpy(kGathers ? buffer : tensor, kGathers ? tensor : buffer, bytes);
+}
+
+/// Copies a plane that is at least a square's side in both directions. The tensor has `rows`, whose
+/// stride is in bytes, and the buffer has a row of `pitch` bytes for each column.
+template <class T, bool kGathers, std::int64_t kSide>
+class Transposer {
+ public:
+  /// Rows whose stride is a multiple of a large power of two push each other out of the cache, so
+  /// unless they are few, they pass through compact memory, a patch at a time.
+  static void run(Axis rows, std::int64_t columns, std::byte* tensor, std::byte* buffer,
+                  std::int64_t pitch) {
+    if (rows.size <= 16) return transpose(rows, columns, tensor, buffer, pitch);
+    constexpr std::int64_t kRows = 128, kRowsAhead = 32, kRowBytes = Strided::kBestBytes;
+    alignas(64) std::byte patch[kRows * kRowBytes];
+    for_each_span(columns, kRowBytes / kBytes, [&](std::int64_t c, std::int64_t width) {
+      for_each_span(rows.size, kRows, [&](std::int64_t r, std::int64_t height) {
+        const auto move_rows = [&] {
+          const std::int64_t bytes = width * kBytes;
+          for (std::int64_t i = r; i < r + height; ++i) {
+            std::byte* const row = tensor + i * rows.stride + c * kBytes;
+            if (i + kRowsAhead < rows.size) prefetch_bytes(row + kRowsAhead * rows.stride, bytes);
+            transfer_bytes<kGathers>(row, patch + (i - r) * kRowBytes,
+                                     static_cast<std::size_t>(bytes));
+          }
+        };
+        if constexpr (kGathers) move_rows();
+        transpose({height, kRowBytes}, width, patch, buffer + c * pitch + r * kBytes, pitch);
+        if constexpr (!kGathers) move_rows();
+      });
+    });
+  }
+
+ private:
+  static constexpr std::int64_t kBytes = sizeof(T);
+
+  STEPWELL_INLINE static void transpose(Axis rows, std::int64_t columns, std::byte* tensor,
+                                        std::byte* buffer, std::int64_t pitch) {
+    for_each_span(columns, kSide, [&](std::int64_t c, std::int64_t) {
+      for_each_span(rows.size, kSide, [&](std::int64_t r, std::int64_t) {
+        std::byte* const in_tensor = tensor + r * rows.stride + c * kBytes;
+        std::byte* const in_buffer = buffer + c * pitch + r * kBytes;
+        if constexpr (kGathers)
+          Square<T, kSide>::transpose(in_tensor, rows.stride, in_buffer, pitch);
+        if constexpr (!kGathers)
+          Square<T, kSide>::transpose(in_buffer, pitch, in_tensor, rows.stride);
+      });
+    });
+  }
+
+  /// Calls visit(first, length) for spans of up to `most` that cover `size`. None is shorter than a
+  /// square's side, so the last may overlap the one before it.
+  template <class Visit>
+  STEPWELL_INLINE static void for_each_span(std::int64_t size, std::int64_t most, Visit visit) {
+    for (std::int64_t at = 0; at < size; at += most) {
+      const std::int64_t first = std::min(at, size - kSide);
+      visit(first, std::min(most, size - first));
+    }
+  }
+};
+
 template <class T, bool kGathers>
 class WalkCopier {
  public:
@@ -61,6 +123,10 @@ class WalkCopier {
     std::int64_t elements = 1;
     for (std::size_t axis = 0; axis < walk_.size(); elements *= walk_[axis++].size) {
       within_[axis] = elements;
+    }
+    if (adjacent_ == 1) {
+      const auto [weave, unweave] = interleave_loops(kBytes, walk_[0].size);
+      interleave_ = kGathers ? weave : unweave;
     }
   }
 
@@ -83,12 +149,7 @@ class WalkCopier {
   }
 
  private:
-  static constexpr std::int64_t kBytes = sizeof(T), kSide = Square<T>::kSide, kLine = 64;
-  static constexpr std::int64_t kFewRows = 16, kRowsAhead = 32;
-
-  STEPWELL_INLINE static void move(std::byte* tensor, std::byte* buffer, std::size_t bytes) {
-    std::memcpy(kGathers ? buffer : tensor, kGathers ? tensor : buffer, bytes);
-  }
+  static constexpr std::int64_t kBytes = sizeof(T), kWidest = 16 / kBytes;
 
   /// Copies `size` positions of `axis`, and all of the axes below it. The adjacent axis is put off
   /// until last: once it has been passed, `columns` is its number of positions.
@@ -103,74 +164,31 @@ class WalkCopier {
     }
   }
 
-  /// The tensor has `rows`, whose stride is in bytes, and the buffer has a row for each column.
   void copy_plane(Axis rows, std::int64_t columns, std::byte* tensor, std::byte* buffer) const {
     const std::int64_t pitch = within_[adjacent_] * kBytes;
-    if (rows.size >= kSide && columns >= kSide) {
-      if (rows.size > kFewRows) return transpose_in_patches(rows, columns, tensor, buffer, pitch);
-      for_each_span(rows.size, kSide, [&](std::int64_t r, std::int64_t) {
-        transpose({kSide, rows.stride}, columns, tensor + r * rows.stride, buffer + r * kBytes,
-                  pitch);
-      });
-    } else if (columns == 1 && rows.stride == kBytes && rows.size >= kSide) {
-      move(tensor, buffer, static_cast<std::size_t>(rows.size * kBytes));
+    const std::int64_t side = std::min(rows.size, columns);
+    if (interleave_ && columns * kBytes >= kMinInterleavedBytes) {
+      interleave_(tensor, rows.stride, columns, buffer);
+    } else if (side >= kWidest) {
+      Transposer<T, kGathers, kWidest>::run(rows, columns, tensor, buffer, pitch);
+    } else if (side >= kWidest / 2 && kWidest >= 8) {
+      Transposer<T, kGathers, std::max<std::int64_t>(kWidest / 2, 2)>::run(rows, columns, tensor,
+                                                                           buffer, pitch);
+    } else if (columns == 1 && rows.stride == kBytes && rows.size >= kWidest) {
+      transfer_bytes<kGathers>(tensor, buffer, static_cast<std::size_t>(rows.size * kBytes));
     } else {
       for (std::int64_t c = 0; c < columns; ++c, tensor += kBytes, buffer += pitch) {
 #pragma GCC unroll 4
         for (std::int64_t r = 0; r < rows.size; ++r) {
-          move(tensor + r * rows.stride, buffer + r * kBytes, kBytes);
+          transfer_bytes<kGathers>(tensor + r * rows.stride, buffer + r * kBytes, kBytes);
         }
       }
     }
   }
 
-  /// Rows whose stride is a multiple of a large power of two push each other out of the cache, so
-  /// unless they are few, they pass through compact memory, a patch at a time.
-  static void transpose_in_patches(Axis rows, std::int64_t columns, std::byte* tensor,
-                                   std::byte* buffer, std::int64_t pitch) {
-    constexpr std::int64_t kRows = 128, kRowBytes = Strided::kBestBytes;
-    alignas(kLine) std::byte patch[kRows * kRowBytes];
-    for_each_span(columns, kRowBytes / kBytes, [&](std::int64_t c, std::int64_t width) {
-      for_each_span(rows.size, kRows, [&](std::int64_t r, std::int64_t height) {
-        const auto move_rows = [&] {
-          const std::int64_t bytes = width * kBytes;
-          for (std::int64_t i = r; i < r + height; ++i) {
-            std::byte* const row = tensor + i * rows.stride + c * kBytes;
-            if (i + kRowsAhead < rows.size) prefetch_bytes(row + kRowsAhead * rows.stride, bytes);
-            move(row, patch + (i - r) * kRowBytes, static_cast<std::size_t>(bytes));
-          }
-        };
-        if constexpr (kGathers) move_rows();
-        transpose({height, kRowBytes}, width, patch, buffer + c * pitch + r * kBytes, pitch);
-        if constexpr (!kGathers) move_rows();
-      });
-    });
-  }
-
-  STEPWELL_INLINE static void transpose(Axis rows, std::int64_t columns, std::byte* tensor,
-                                        std::byte* buffer, std::int64_t pitch) {
-    for_each_span(columns, kSide, [&](std::int64_t c, std::int64_t) {
-      for_each_span(rows.size, kSide, [&](std::int64_t r, std::int64_t) {
-        std::byte* const in_tensor = tensor + r * rows.stride + c * kBytes;
-        std::byte* const in_buffer = buffer + c * pitch + r * kBytes;
-        if constexpr (kGathers) Square<T>::transpose(in_tensor, rows.stride, in_buffer, pitch);
-        if constexpr (!kGathers) Square<T>::transpose(in_buffer, pitch, in_tensor, rows.stride);
-      });
-    });
-  }
-
-  /// Calls visit(first, length) for spans of up to `most` that cover `size`. None is shorter than a
-  /// square's side, so the last may overlap the one before it.
-  template <class Visit>
-  STEPWELL_INLINE static void for_each_span(std::int64_t size, std::int64_t most, Visit visit) {
-    for (std::int64_t at = 0; at < size; at += most) {
-      const std::int64_t first = std::min(at, size - kSide);
-      visit(first, std::min(most, size - first));
-    }
-  }
-
   const plan::Walk& walk_;
   std::size_t adjacent_;
+  InterleaveLoop interleave_ = nullptr;
   std::int64_t within_[64];  // For each axis, the elements within one of its positions.
 };
 

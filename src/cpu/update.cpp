@@ -3,6 +3,7 @@
 #include <atomic>
 #include <cstring>
 
+#include "base/bytes.h"
 #include "cpu/isa.h"
 #include "cpu/job.h"
 #include "cpu/panel.h"

@@ -2,9 +2,11 @@
 #include <algorithm>
 #include <bit>
 #include <numeric>
+#include <tuple>
 #include <utility>
 
 #include "cases.h"
+#include "cpu/strided.h"
 #include "support.h"
 
 namespace stepwell::test {
@@ -103,6 +105,35 @@ TEST(Layout, AnyStridesGiveTheBitsOfContiguousTensors) {
       EXPECT_TRUE(train(weight, grad, 2) == train(plain_weight, plain_grad, 1));
     }
   }
+}
+
+TEST(Layout, ChannelsLastIsCopiedInRowMajorOrderOnEveryInstructionSet) {
+  const auto check = [&]<class T>(T, std::int64_t positions, std::int64_t channels) {
+    const plan::Walk walk{{positions, channels}, {channels, 1}, {3, positions * channels}};
+    const std::int64_t size = 3 * positions * channels, begin = 1, end = size - 2;
+    std::vector<T> tensor(static_cast<std::size_t>(size)), buffer = tensor, back = tensor;
+    std::iota(tensor.begin(), tensor.end(), T{1});
+    const auto bytes = [](std::vector<T>& x) { return reinterpret_cast<std::byte*>(x.data()); };
+    cpu::Strided{bytes(tensor), &walk, sizeof(T)}.gather(begin, end, bytes(buffer));
+    cpu::Strided{bytes(back), &walk, sizeof(T)}.scatter(begin, end, bytes(buffer));
+    for (std::int64_t i = 0; i < size; ++i) {
+      const std::int64_t own = i % (positions * channels);
+      const auto at =
+          static_cast<std::size_t>(i - own + own % positions * channels + own / positions);
+      const bool is_copied = i >= begin && i < end;
+      ASSERT_TRUE(back[at] == (is_copied ? tensor[at] : 0) &&
+                  (!is_copied || buffer[static_cast<std::size_t>(i - begin)] == tensor[at]))
+          << sizeof(T) << " bytes, " << positions << " by " << channels;
+    }
+  };
+  for_each_isa([&] {
+    for (const std::int64_t positions : {2, 3, 4, 5, 7, 9, 25}) {
+      for (const std::int64_t channels : {3, 6, 32, 45}) {
+        std::apply([&](auto... type) { (check(type, positions, channels), ...); },
+                   std::tuple<std::uint8_t, std::uint16_t, std::uint32_t, std::uint64_t>());
+      }
+    }
+  });
 }
 
 /// The weight after two steps with a sparse gradient, or with the dense one that it stands for.
