@@ -82,6 +82,13 @@ def checked_value_or_weight(contents: Contents, member: Member) -> Tensor:
     return checked_value_of(contents, member)
 
 
+def _is_ready(state: Mapping[str, Any], kind: DType, param: Tensor) -> bool:
+    """Whether the master of this type is there, and can be written as it is."""
+    master = _state.master_in(state, kind, param)
+    has_checksum = kind != DType.int16 or _state.checksum_in(state, param) is not None
+    return has_checksum and master is not None and master is state[_keys.MASTERS[kind]]
+
+
 @torch.no_grad()
 def store(contents: Contents, member: Member, value: Tensor) -> bool:
     """Sets a weight and its master, in place. Returns False if the weight has no master.
@@ -95,8 +102,10 @@ def store(contents: Contents, member: Member, value: Tensor) -> bool:
     if key is None:
         local(param).data.copy_(local(value))
         return False
-    # All of the state, as PyTorch's checkpoint tools take any that is there to be complete.
-    conformed = contents.conformed(member, {key: None} | state)
+    conformed = dict(state)
+    if not (state.keys() - _keys.OF_MASTERS and _is_ready(state, spec.master_dtype, param)):
+        # All of the state, as PyTorch's checkpoint tools take any that is there to be complete.
+        conformed = contents.conformed(member, {key: None} | state)
     exact, own = local(value).to("cpu", torch.float32), (local(param), local(conformed[key]))
     is_direct = param.is_cpu and _native.is_plain_tensor(own[0]) and not exact.is_set_to(own[1])
     weight, master = own if is_direct else (torch.empty_like(exact, dtype=t.dtype) for t in own)
