@@ -23,11 +23,11 @@ bool depends_on_index(format::Id id) {
   return result;
 }
 
-/// The number of elements within one position of an axis.
-std::int64_t elements_within(const Walk& walk, std::size_t axis) {
+/// Whether the slowest axis of the walk is also the slowest in memory, and leaves no gaps.
+bool stays_within_slices(const Walk& walk) {
   std::int64_t count = 1;
-  for (const Axis& each : std::span(walk).first(axis)) count *= each.size;
-  return count;
+  for (const Axis& each : std::span(walk).first(walk.size() - 1)) count *= each.size;
+  return walk.back().stride == count;
 }
 
 }  // namespace
@@ -104,17 +104,10 @@ void Panel::add_parts() {
   }
 }
 
-/// Enough that each tensor is copied in whole cache lines, and a multiple of the rows or filters
-/// that this takes, since a part of one is copied element by element.
 std::int64_t Panel::best_length() const {
   std::int64_t unit = 1;
   for (const Part& part : parts()) {
-    const Strided& tensor = part.tensor;
-    const std::size_t axis = tensor.walk ? tensor.adjacent_axis() : 0;
-    if (axis == 0) continue;
-    const std::int64_t within = elements_within(*tensor.walk, axis);
-    const std::int64_t all = (*tensor.walk)[axis].size, some = Strided::kBestBytes / tensor.bytes;
-    unit = std::max(unit, within * (within * all <= 8 * kShortPanel ? all : std::min(all, some)));
+    if (part.tensor.walk) unit = std::max(unit, part.tensor.best_count());
   }
   return (kShortPanel + unit - 1) / unit * unit;
 }
@@ -137,8 +130,7 @@ Job& Panel::open(std::int64_t begin, std::int64_t end) {
     if (!tensor.walk) continue;
     tensor.gather(begin, end, part.copy);
     // If the walk only permutes the elements within each panel, the next one lies right behind.
-    const Walk& walk = *tensor.walk;
-    if (part.in_ahead && walk.back().stride == elements_within(walk, walk.size() - 1)) {
+    if (part.in_ahead && stays_within_slices(*tensor.walk)) {
       *part.in_ahead = tensor.data + end * tensor.bytes;
     }
   }

@@ -4,7 +4,9 @@
 #include "cpu/strided.h"
 
 #include <algorithm>
+#include <array>
 #include <cstring>
+#include <span>
 #include <utility>
 
 #include "base/inline.h"
@@ -14,6 +16,20 @@ namespace stepwell::cpu {
 namespace {
 
 using plan::Axis;
+
+/// A transposition is at its best if it takes this many adjacent bytes at a time from the tensor.
+constexpr std::int64_t kBestRun = 128;
+
+/// The axis along which elements of `step` numbers are adjacent, or 0 if there is none.
+std::size_t adjacent_axis(std::span<const Axis> walk, std::int64_t step) {
+  const auto found = std::ranges::find(walk, step, &Axis::stride);
+  return found == walk.end() ? 0 : static_cast<std::size_t>(found - walk.begin());
+}
+
+/// Whether the numbers come in adjacent pairs, as complex ones do. A pair can move as one element.
+bool has_pairs(const plan::Walk& walk) {
+  return walk.size() > 1 && walk[0].size == 2 && walk[0].stride == 1;
+}
 
 /// Transposes a square whose rows have up to 16 bytes. The strides are in bytes.
 template <class T, std::int64_t kSide>
@@ -52,6 +68,15 @@ class Square {
   }
 };
 
+template <class T>
+class Square<T, 1> {
+ public:
+  STEPWELL_INLINE static void transpose(const std::byte* from, std::int64_t, std::byte* to,
+                                        std::int64_t) {
+    std::memcpy(to, from, sizeof(T));
+  }
+};
+
 template <bool kGathers>
 STEPWELL_INLINE void transfer_bytes(std::byte* tensor, std::byte* buffer, std::size_t bytes) {
   std::memcpy(kGathers ? buffer : tensor, kGathers ? tensor : buffer, bytes);
@@ -67,7 +92,7 @@ class Transposer {
   static void run(Axis rows, std::int64_t columns, std::byte* tensor, std::byte* buffer,
                   std::int64_t pitch) {
     if (rows.size <= 16) return transpose(rows, columns, tensor, buffer, pitch);
-    constexpr std::int64_t kRows = 128, kRowsAhead = 32, kRowBytes = Strided::kBestBytes;
+    constexpr std::int64_t kRows = 128, kRowsAhead = 32, kRowBytes = kBestRun;
     alignas(64) std::byte patch[kRows * kRowBytes];
     for_each_span(columns, kRowBytes / kBytes, [&](std::int64_t c, std::int64_t width) {
       for_each_span(rows.size, kRows, [&](std::int64_t r, std::int64_t height) {
@@ -118,8 +143,9 @@ class Transposer {
 template <class T, bool kGathers>
 class WalkCopier {
  public:
-  explicit WalkCopier(const Strided& tensor)
-      : walk_(*tensor.walk), adjacent_(tensor.adjacent_axis()) {
+  /// The walk's strides count numbers of `unit` bytes, of which T is one or a pair.
+  WalkCopier(std::span<const Axis> walk, std::int64_t unit)
+      : walk_(walk), unit_(unit), adjacent_(adjacent_axis(walk, kBytes / unit)) {
     std::int64_t elements = 1;
     for (std::size_t axis = 0; axis < walk_.size(); elements *= walk_[axis++].size) {
       within_[axis] = elements;
@@ -133,7 +159,7 @@ class WalkCopier {
   /// Copies elements [begin, end) of the axes up to `top`.
   void copy(std::size_t top, std::byte* tensor, std::int64_t begin, std::int64_t end,
             std::byte* buffer) const {
-    const std::int64_t within = within_[top], stride = walk_[top].stride * kBytes;
+    const std::int64_t within = within_[top], stride = walk_[top].stride * unit_;
     while (begin < end) {
       const std::int64_t index = begin / within, offset = begin % within;
       const std::int64_t whole = offset == 0 ? (end - begin) / within : 0;
@@ -150,16 +176,17 @@ class WalkCopier {
 
  private:
   static constexpr std::int64_t kBytes = sizeof(T), kWidest = 16 / kBytes;
+  static constexpr std::int64_t kNarrower = kWidest >= 8 ? kWidest / 2 : kWidest;
 
   /// Copies `size` positions of `axis`, and all of the axes below it. The adjacent axis is put off
   /// until last: once it has been passed, `columns` is its number of positions.
   void copy_box(std::size_t axis, std::int64_t size, std::byte* tensor, std::byte* buffer,
                 std::int64_t columns) const {
-    if (axis == 0) return copy_plane({size, walk_[0].stride * kBytes}, columns, tensor, buffer);
+    if (axis == 0) return copy_plane({size, walk_[0].stride * unit_}, columns, tensor, buffer);
     const std::int64_t below = walk_[axis - 1].size;
     if (axis == adjacent_) return copy_box(axis - 1, below, tensor, buffer, size);
     for (std::int64_t i = 0; i < size; ++i) {
-      copy_box(axis - 1, below, tensor + i * walk_[axis].stride * kBytes,
+      copy_box(axis - 1, below, tensor + i * walk_[axis].stride * unit_,
                buffer + i * within_[axis] * kBytes, columns);
     }
   }
@@ -169,13 +196,12 @@ class WalkCopier {
     const std::int64_t side = std::min(rows.size, columns);
     if (interleave_ && columns * kBytes >= kMinInterleavedBytes) {
       interleave_(tensor, rows.stride, columns, buffer);
-    } else if (side >= kWidest) {
-      Transposer<T, kGathers, kWidest>::run(rows, columns, tensor, buffer, pitch);
-    } else if (side >= kWidest / 2 && kWidest >= 8) {
-      Transposer<T, kGathers, std::max<std::int64_t>(kWidest / 2, 2)>::run(rows, columns, tensor,
-                                                                           buffer, pitch);
     } else if (columns == 1 && rows.stride == kBytes && rows.size >= kWidest) {
       transfer_bytes<kGathers>(tensor, buffer, static_cast<std::size_t>(rows.size * kBytes));
+    } else if (side >= std::max<std::int64_t>(kWidest, 2)) {
+      Transposer<T, kGathers, kWidest>::run(rows, columns, tensor, buffer, pitch);
+    } else if (kNarrower < kWidest && side >= kNarrower) {
+      Transposer<T, kGathers, kNarrower>::run(rows, columns, tensor, buffer, pitch);
     } else {
       for (std::int64_t c = 0; c < columns; ++c, tensor += kBytes, buffer += pitch) {
 #pragma GCC unroll 4
@@ -186,7 +212,8 @@ class WalkCopier {
     }
   }
 
-  const plan::Walk& walk_;
+  std::span<const Axis> walk_;
+  std::int64_t unit_;
   std::size_t adjacent_;
   InterleaveLoop interleave_ = nullptr;
   std::int64_t within_[64];  // For each axis, the elements within one of its positions.
@@ -194,14 +221,18 @@ class WalkCopier {
 
 template <bool kGathers>
 void copy_walk(const Strided& tensor, std::int64_t begin, std::int64_t end, std::byte* buffer) {
+  const std::int64_t numbers = has_pairs(*tensor.walk) && begin % 2 == 0 && end % 2 == 0 ? 2 : 1;
+  const std::span<const Axis> walk = std::span(*tensor.walk).subspan(numbers == 2 ? 1 : 0);
   const auto run = [&]<class T>(T) {
-    WalkCopier<T, kGathers>(tensor).copy(tensor.walk->size() - 1, tensor.data, begin, end, buffer);
+    const WalkCopier<T, kGathers> copier(walk, tensor.bytes);
+    copier.copy(walk.size() - 1, tensor.data, begin / numbers, end / numbers, buffer);
   };
-  switch (tensor.bytes) {
+  switch (numbers * tensor.bytes) {
     case 1: return run(std::uint8_t{});
     case 2: return run(std::uint16_t{});
     case 4: return run(std::uint32_t{});
-    default: return run(std::uint64_t{});
+    case 8: return run(std::uint64_t{});
+    default: return run(std::array<std::uint64_t, 2>{});
   }
 }
 
@@ -215,9 +246,15 @@ void Strided::scatter(std::int64_t begin, std::int64_t end, std::byte* buffer) c
   copy_walk<false>(*this, begin, end, buffer);
 }
 
-std::size_t Strided::adjacent_axis() const {
-  const auto found = std::ranges::find(*walk, 1, &Axis::stride);
-  return found == walk->end() ? 0 : static_cast<std::size_t>(found - walk->begin());
+std::int64_t Strided::best_count() const {
+  const std::int64_t numbers = has_pairs(*walk) ? 2 : 1;
+  const std::size_t axis = adjacent_axis(*walk, numbers);
+  if (axis == 0) return 1;
+  std::int64_t within = 1;
+  for (const Axis& each : std::span(*walk).first(axis)) within *= each.size;
+  constexpr std::int64_t kFew = 1 << 14;  // Up to this, a copy takes all of the axis.
+  const std::int64_t all = (*walk)[axis].size;
+  return within * (within * all <= kFew ? all : std::min(all, kBestRun / (numbers * bytes)));
 }
 
 }  // namespace stepwell::cpu

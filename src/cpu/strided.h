@@ -16,9 +16,6 @@ inline void prefetch_bytes(const std::byte* first, std::int64_t bytes) {
 
 /// The elements of a tensor in the order of `walk`, which must not be empty.
 struct Strided {
-  /// A copy is at its best if it covers this many bytes along adjacent_axis().
-  static constexpr std::int64_t kBestBytes = 128;
-
   std::byte* data;
   const plan::Walk* walk;
   std::int64_t bytes;  // Of an element: 1, 2, 4 or 8.
@@ -27,8 +24,9 @@ struct Strided {
   void gather(std::int64_t begin, std::int64_t end, std::byte* buffer) const;
   void scatter(std::int64_t begin, std::int64_t end, std::byte* buffer) const;
 
-  /// The axis of the walk along which elements are adjacent in memory, or 0 if there is none.
-  std::size_t adjacent_axis() const;
+  /// A copy is fastest if it starts and ends at multiples of this many elements. It then moves
+  /// whole cache lines, and no part of a row or a filter has to go element by element.
+  std::int64_t best_count() const;
 };
 
 }  // namespace stepwell::cpu

@@ -69,8 +69,8 @@ std::vector<double> draw_exact(std::mt19937& generator, std::int64_t count) {
 }
 
 TEST(Layout, AnyStridesGiveTheBitsOfContiguousTensors) {
-  const Dims shapes[] = {{3, 5},     {131, 300},     {37, 1030},   {1100, 35},
-                         {2, 9, 17}, {41, 96, 3, 3}, {9, 3, 7, 7}, {5, 33, 2, 16, 7}};
+  const Dims shapes[] = {{3, 5},         {131, 300},   {37, 1030},        {1100, 35}, {2, 9, 17},
+                         {41, 96, 3, 3}, {9, 3, 7, 7}, {5, 33, 2, 16, 7}, {45, 70, 2}};
   std::mt19937 generator(1);
   for (const Precision& precision : kPrecisions) {
     for (const Dims& shape : shapes) {
@@ -82,8 +82,9 @@ TEST(Layout, AnyStridesGiveTheBitsOfContiguousTensors) {
       }
       std::ranges::shuffle(grad_order, generator);
       if (shape.size() == 2) std::ranges::sort(grad_order);
+      if (shape.back() == 2) grad_order = {2, 0, 1};  // As a transposed complex matrix has.
       Permuted weight(precision.weight, shape, weight_order, generator() % 2 == 0 ? 0 : 3),
-          grad(precision.grad, shape, grad_order, generator() % 2 == 0 ? 0 : 1),
+          grad(precision.grad, shape, grad_order, (&shape - shapes) % 2),
           plain_weight(precision.weight, shape, row_major(shape)),
           plain_grad(precision.grad, shape, row_major(shape));
       const std::vector<double> start = draw_exact(generator, weight.view().size()),
