@@ -12,7 +12,8 @@ namespace stepwell::python {
 inline nb::handle key(const char* name) {
   static auto& known = *new std::unordered_map<const char*, PyObject*>;
   PyObject*& text = known[name];
-  if (!text && !(text = PyUnicode_InternFromString(name))) throw nb::python_error();
+  if (!text) text = PyUnicode_InternFromString(name);
+  if (!text) throw nb::python_error();
   return text;
 }
 

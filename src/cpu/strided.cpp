@@ -157,6 +157,7 @@ class WalkCopier {
   }
 
   /// Copies elements [begin, end) of the axes up to `top`.
+  // NOLINTNEXTLINE(misc-no-recursion): once for each axis
   void copy(std::size_t top, std::byte* tensor, std::int64_t begin, std::int64_t end,
             std::byte* buffer) const {
     const std::int64_t within = within_[top], stride = walk_[top].stride * unit_;
@@ -180,6 +181,7 @@ class WalkCopier {
 
   /// Copies `size` positions of `axis`, and all of the axes below it. The adjacent axis is put off
   /// until last: once it has been passed, `columns` is its number of positions.
+  // NOLINTNEXTLINE(misc-no-recursion): once for each axis
   void copy_box(std::size_t axis, std::int64_t size, std::byte* tensor, std::byte* buffer,
                 std::int64_t columns) const {
     if (axis == 0) return copy_plane({size, walk_[0].stride * unit_}, columns, tensor, buffer);
