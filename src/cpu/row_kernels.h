@@ -19,7 +19,7 @@ struct PlaneView {
   std::byte* const* blocks = nullptr;
   std::uint32_t shift = 0;
   std::uint32_t bytes = 0;       // Of a record. 0 where the plane does not exist.
-  DType dtype = DType::float32;  // Or bfloat16, for weights and moments.
+  DType dtype = DType::float32;  // Or bfloat16, for weights.
 
   template <class T = float>
   STEPWELL_INLINE T* at(Slot slot) const {
@@ -28,10 +28,14 @@ struct PlaneView {
   }
 };
 
+/// The first multiple of a float's size from this many bytes on.
+STEPWELL_INLINE std::uint32_t scalars_after(std::uint32_t bytes) { return (bytes + 3) / 4 * 4; }
+
 struct RowPlanes {
   PlaneView weights;
-  PlaneView moments;  // One after the other.
-  PlaneView scalars;  // The row's clock, and then the rule's buffers of Extent::row.
+  /// The moments, one after the other. Then, from scalars_after() those, the row's clock and the
+  /// rule's buffers of Extent::row.
+  PlaneView state;
   PlaneView factors;  // Of the learning rate.
   std::int64_t dim = 0;
 };

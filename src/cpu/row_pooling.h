@@ -29,10 +29,30 @@ void pool_at_width(const RowPooling a) {
   const RecordPrefetcher prefetch(std::int64_t{sizeof(Element)} * dim);
   const std::int64_t ahead = prefetch.distance(), last = a.starts ? a.starts[a.end] : a.end;
   std::int64_t position = a.starts ? a.starts[a.begin] : a.begin;
-  const auto row_at = [&](std::int64_t i) __attribute__((always_inline)) {
-    return a.weights.at<Element>(a.slots[a.places ? a.places[i] : i]);
+
+  // Finding a row takes three dependent reads. In a loop of their own, those of many rows overlap.
+  constexpr std::int64_t kBurst = 256, kRing = 512;
+  static_assert(kBurst + RecordPrefetcher::kLongest < kRing);
+  const Element* ring[kRing];
+  std::int64_t located = position;
+  const auto locate = [&]() __attribute__((always_inline)) {
+    for (const std::int64_t end = located + kBurst < last ? located + kBurst : last; located < end;
+         ++located) {
+      ring[located & (kRing - 1)] =
+          a.weights.at<Element>(a.slots[a.places ? a.places[located] : located]);
+    }
   };
-  for (std::int64_t i = position; i < position + ahead && i < last; ++i) prefetch(row_at(i));
+  const auto row_at = [&](std::int64_t i) __attribute__((always_inline)) {
+    if (i + ahead < last) [[likely]] {
+      if (i + ahead == located) [[unlikely]]
+        locate();
+      prefetch(ring[(i + ahead) & (kRing - 1)]);
+    }
+    return ring[i & (kRing - 1)];
+  };
+  locate();
+  for (std::int64_t i = position; i < position + ahead && i < last; ++i)
+    prefetch(ring[i & (kRing - 1)]);
 
   // The columns of one feature are too far apart for the hardware's prefetcher.
   const RecordPrefetcher prefetch_output(4 * dim);
@@ -41,7 +61,6 @@ void pool_at_width(const RowPooling a) {
     float* const out = a.out + bag * a.stride;
     if (bag + bags_ahead < a.end) prefetch_output(out + bags_ahead * a.stride);
     if (!a.starts) {
-      if (bag + ahead < last) prefetch(row_at(bag + ahead));
       const Element* const row = row_at(bag);
       const float scale = a.scales ? a.scales[bag] : 1;
       along_row(dim, [&](std::int64_t at, int lanes) __attribute__((always_inline)) {
@@ -55,7 +74,6 @@ void pool_at_width(const RowPooling a) {
     for (Floats& sum : sums) sum = zero;
     if constexpr (kVectors == 0) fill_row(out, zero, dim);
     for (; position < end; ++position) {
-      if (position + ahead < last) prefetch(row_at(position + ahead));
       const Element* const row = row_at(position);
       const float scale = a.scales ? a.scales[position] : 1;
       for (int v = 0; v < kVectors; ++v) {
@@ -77,10 +95,10 @@ template <int kVectors>
 void add_to_sums_at_width(const RowSumming a) {
   const std::int64_t dim = kVectors > 0 ? kVectors * kLanes : a.dim;
   const RecordPrefetcher prefetch(4 * dim);
-  const auto ahead = static_cast<std::uint32_t>(prefetch.distance()) / 4;
+  const auto ahead = static_cast<std::uint32_t>(prefetch.distance()) / 2;
 
   // The choices are made for a burst of places at a time, so that the main loop has none.
-  constexpr std::uint32_t kBurst = 1024, kMostAhead = RecordPrefetcher::kLongest / 4;
+  constexpr std::uint32_t kBurst = 1024, kMostAhead = RecordPrefetcher::kLongest / 2;
   std::uint32_t bags[kBurst + kMostAhead], numbers[kBurst];
   float scales[kBurst];
   for (std::uint32_t first = a.begin, size = 0; first < a.end; first += size) {

@@ -27,8 +27,7 @@ STEPWELL_INLINE float mean_square(const Element* p, const float* g, float factor
 /// Where one row's data is.
 struct Row {
   void* weights;
-  void* moments;
-  float* scalars;
+  std::byte* state;
 };
 
 /// Advances the row's clock, and returns its coefficients for this step.
@@ -59,7 +58,7 @@ STEPWELL_INLINE void apply(const typename R::template Coefficients<float>& coeff
                            std::uint32_t draw_key) {
   constexpr int kMoments = rule::kBufferCount<R>;
   auto* const weights = static_cast<Element*>(row.weights);
-  auto* const stored = static_cast<Element*>(row.moments);
+  auto* const stored = reinterpret_cast<Element*>(row.state);
   along_row(dim, [&](std::int64_t at, int lanes) __attribute__((always_inline)) {
     Floats p = load_row(weights + at, lanes), moments[kMoments + 1];
     for (int m = 0; m < kMoments; ++m) moments[m] = load_row(stored + m * dim + at, lanes);
@@ -90,12 +89,15 @@ using ElementRule = decltype(element_rule_of(static_cast<R*>(nullptr)));
 template <class R, class Element, class Settings>
 STEPWELL_INLINE auto advance_row(const Settings& settings, const float* lr_factor, const Row row,
                                  std::int64_t dim, const float* grad, float factor) {
-  const auto coefficients = row_coefficients<R>(settings, lr_factor, row.scalars);
+  const std::size_t moments = rule::kBufferCount<ElementRule<R>> * static_cast<std::size_t>(dim);
+  float* const scalars = reinterpret_cast<float*>(
+      row.state + scalars_after(static_cast<std::uint32_t>(moments * sizeof(Element))));
+  const auto coefficients = row_coefficients<R>(settings, lr_factor, scalars);
   if constexpr (kKeepsRowState<R>) {
     constexpr std::size_t kClockWords = rule::row_buffers_of(R::kClock).size();
     const float mean =
         mean_square(static_cast<Element*>(row.weights), grad, factor, coefficients.l2, dim);
-    return R::update_row(coefficients, mean, row.scalars + kClockWords);
+    return R::update_row(coefficients, mean, scalars + kClockWords);
   } else {
     return coefficients;
   }
@@ -110,10 +112,9 @@ void update_by_rule(const RowUpdate a, const Settings settings) {
     return a.divisors ? factor / static_cast<float>(a.divisors[i]) : factor;
   };
 
-  constexpr bool kHasScalars = R::kClock != rule::Clock::none || kKeepsRowState<R>;
+  constexpr bool kHasState = R::kClock != rule::Clock::none || !R::kState.empty();
   const std::int64_t weight_bytes = std::int64_t{sizeof(Element)} * dim;
-  const std::int64_t moment_bytes = rule::kBufferCount<ElementRule<R>> * weight_bytes;
-  const RecordPrefetcher prefetch_weights(weight_bytes), prefetch_moments(moment_bytes);
+  const RecordPrefetcher prefetch_weights(weight_bytes), prefetch_state(planes.state.bytes);
   constexpr std::size_t kRing = 128;
   Row rows[kRing];
   const auto locate = [&](std::int64_t i) __attribute__((always_inline)) {
@@ -121,8 +122,7 @@ void update_by_rule(const RowUpdate a, const Settings settings) {
     Row& row = rows[static_cast<std::size_t>(i) % kRing];
     const Slot slot = a.slots[i];
     prefetch_weights(row.weights = planes.weights.at(slot));
-    if (moment_bytes > 0) prefetch_moments(row.moments = planes.moments.at(slot));
-    if constexpr (kHasScalars) __builtin_prefetch(row.scalars = planes.scalars.at(slot));
+    if constexpr (kHasState) prefetch_state(row.state = planes.state.at<std::byte>(slot));
   };
 
   // A row's coefficients and its update are each a long chain of roots and divisions. So the
@@ -131,11 +131,14 @@ void update_by_rule(const RowUpdate a, const Settings settings) {
   constexpr std::int64_t kBurst = 8;
   std::int64_t burst = kBurst;
   if constexpr (kKeepsRowState<R>) burst = R::coefficients(settings, 1).l2 == 0 ? burst : 1;
-  const std::int64_t ahead = kBurst + RecordPrefetcher(weight_bytes + moment_bytes).distance() / 2;
+  const std::int64_t ahead =
+      kBurst + RecordPrefetcher(weight_bytes + planes.state.bytes).distance() / 2;
   static_assert(2 * kBurst + RecordPrefetcher::kLongest / 2 <= kRing);
   for (std::int64_t i = 0; i < ahead; ++i) locate(i);
   for (std::int64_t first = 0; first < a.rows; first += burst) {
     const std::int64_t size = a.rows - first < burst ? a.rows - first : burst;
+    // Back to back, so that their misses in the TLB overlap.
+    for (std::int64_t j = 0; j < size; ++j) locate(first + j + ahead);
     typename ElementRule<R>::template Coefficients<float> coefficients[kBurst];
     for (std::int64_t j = 0, i = first; j < size; ++j, ++i) {
       if (a.slots[i] < kFirstRow) continue;
@@ -145,7 +148,6 @@ void update_by_rule(const RowUpdate a, const Settings settings) {
                                   dim, a.grads + i * dim, factor_of(i));
     }
     for (std::int64_t j = 0, i = first; j < size; ++j, ++i) {
-      locate(i + ahead);
       if (a.slots[i] < kFirstRow) continue;
       const auto draw_key =
           static_cast<std::uint32_t>(format::mix(a.rounding_seed + a.keys[i]) >> 32);
@@ -166,7 +168,7 @@ void update(const RowUpdate& args) {
         update_by_rule<R, Element, kVectors>(args, settings);
       };
       // Only a rule with so little work for each element gains from a loop for each width.
-      if constexpr (kKeepsRowState<R> && rule::kBufferCount<ElementRule<R>> == 0) {
+      if constexpr (kKeepsRowState<R>) {
         with_width(args.planes.dim, loop);
       } else {
         loop.template operator()<0>();

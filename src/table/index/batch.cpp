@@ -12,7 +12,7 @@ namespace stepwell::table {
 namespace {
 
 /// The sums of a task's gradients, and the rows that they update, should stay in the cache.
-constexpr std::int64_t kWorkPerTask = 1 << 16;
+constexpr std::int64_t kWorkPerTask = 1 << 15;
 constexpr std::int64_t kFewestTasks = 8;
 
 }  // namespace

@@ -229,25 +229,30 @@ class Index {
 };
 
 // Memory takes about a hundred searches' time to answer, so no search may wait for it by itself.
-// One loop works out the home buckets of a burst of keys, and the next searches them, prefetching
-// far ahead. The few searches that must go on to another bucket do so in further rounds.
+// One loop works out the homes of a burst of keys, and prefetches the addresses of their pages: a
+// large index has too many for the cache. The next searches them, prefetching far ahead. The few
+// searches that must go on to another bucket do so in further rounds.
 template <class Visit>
 STEPWELL_INLINE void Index::find_each(const std::uint64_t* keys, std::uint32_t begin,
                                       std::uint32_t end, Visit visit) const {
-  constexpr std::uint32_t kBurst = 2048, kAhead = 160;
+  constexpr std::uint32_t kBurst = 2048, kAhead = 128;
   Bucket* buckets[kBurst + kAhead];
+  Bucket* const* pages[kBurst + kAhead];
+  std::uint8_t lines[kBurst + kAhead];
   std::uint32_t unfinished[kBurst];
   for (std::uint32_t size = 0; begin < end; begin += size) {
     size = std::min(kBurst, end - begin);
     const std::uint32_t known = std::min(kBurst + kAhead, end - begin);
-    const auto home_of = [&](std::uint32_t i) __attribute__((always_inline)) {
+    for (std::uint32_t i = 0; i < known; ++i) {
       const std::uint64_t hash = hash_of(keys[begin + i]);
-      return &of(hash).at(of(hash).home(hash));
+      const std::uint32_t home = of(hash).home(hash);
+      __builtin_prefetch(pages[i] = of(hash).pages_ + home / PagePool::kBuckets);
+      lines[i] = static_cast<std::uint8_t>(home % PagePool::kBuckets);
+    }
+    const auto fetch = [&](std::uint32_t i) __attribute__((always_inline)) {
+      __builtin_prefetch(buckets[i] = *pages[i] + lines[i]);
     };
-    const std::uint32_t first = std::min(known, kAhead);
-    for (std::uint32_t i = 0; i < first; ++i) __builtin_prefetch(buckets[i] = home_of(i));
-    for (std::uint32_t i = first; i < known; ++i) buckets[i] = home_of(i);
-    std::fill(buckets + known, buckets + size + kAhead, buckets[known - 1]);
+    for (std::uint32_t i = 0; i < std::min(known, kAhead); ++i) fetch(i);
 
     // A search that is unfinished moves to the front of `buckets`.
     std::uint32_t left = 0;
@@ -260,7 +265,7 @@ STEPWELL_INLINE void Index::find_each(const std::uint64_t* keys, std::uint32_t b
       unfinished[left++] = key;
     };
     for (std::uint32_t i = 0; i < size; ++i) {
-      __builtin_prefetch(buckets[i + kAhead]);
+      if (i + kAhead < known) fetch(i + kAhead);
       search(buckets[i], begin + i);
     }
     while (const std::uint32_t round = std::exchange(left, 0)) {

@@ -10,7 +10,7 @@ constexpr std::uint32_t kMostInNarrowCells = UINT16_MAX - 1;
 /// A sparse table makes collisions rare, each of which costs a mispredicted branch.
 template <class Cell>
 std::size_t cells_for(std::uint32_t keys) {
-  return std::bit_floor(16 / sizeof(Cell) * std::size_t{keys} + 1);
+  return std::bit_floor(32 / sizeof(Cell) * std::size_t{keys} + 1);
 }
 
 /// The halves of a 128-bit product, folded. It is as good as hash_of() here, in fewer steps.

@@ -5,6 +5,7 @@
 #include <cstring>
 
 #include "base/bytes.h"
+#include "cpu/row_kernels.h"
 #include "formats/half.h"
 #include "rules/select.h"
 
@@ -53,6 +54,7 @@ std::vector<Column> columns_of(std::int64_t dim, const std::optional<Rule>& rule
     const auto width = static_cast<std::uint32_t>(is_vector ? dim : 1);
     const bool is_count = buffer.precision == rule::Precision::count;
     const DType dtype = is_vector ? of_vectors : is_count ? DType::int32 : DType::float32;
+    if (!is_vector) used[home] = cpu::scalars_after(used[home]);
     columns.push_back({buffer.name, home, used[home], width, is_vector, dtype, buffer.values,
                        static_cast<float>(initial)});
     used[home] += static_cast<std::uint32_t>(columns.back().bytes());
@@ -60,14 +62,14 @@ std::vector<Column> columns_of(std::int64_t dim, const std::optional<Rule>& rule
 
   add({"weights"}, Column::kWeights, 0);
   const auto add_state = [&]<class R>(const auto& settings) {
-    const auto add_all = [&](std::span<const Buffer> buffers, Extent extent, Column::Home home) {
+    const auto add_all = [&](std::span<const Buffer> buffers, Extent extent) {
       for (const Buffer& buffer : buffers) {
-        if (buffer.extent == extent) add(buffer, home, buffer.start.under(settings));
+        if (buffer.extent == extent) add(buffer, Column::kState, buffer.start.under(settings));
       }
     };
-    add_all(R::kState, Extent::element, Column::kMoments);
-    add_all(rule::row_buffers_of(R::kClock), Extent::row, Column::kScalars);
-    add_all(R::kState, Extent::row, Column::kScalars);
+    add_all(R::kState, Extent::element);
+    add_all(rule::row_buffers_of(R::kClock), Extent::row);
+    add_all(R::kState, Extent::row);
   };
   if (rule) rule::select_for_rows(*rule, add_state);
   if (has_factors) add({"lr_factor", base::Range::non_negative, Extent::row}, Column::kFactors, 1);

@@ -13,8 +13,9 @@ namespace stepwell::table {
 
 /// One named part of every row. Checkpoints hold an array for each.
 struct Column {
-  /// The plane that holds it. Columns that are used together share one.
-  enum Home : std::uint8_t { kWeights, kMoments, kScalars, kFactors, kHomes };
+  /// The plane that holds it. Columns that are used together share one: reaching another plane
+  /// costs a miss in the TLB, which is slower than a further cache line.
+  enum Home : std::uint8_t { kWeights, kState, kFactors, kHomes };
 
   const char* name;
   Home home;

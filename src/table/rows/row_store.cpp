@@ -51,14 +51,13 @@ RowStore::Layout RowStore::plan_columns(std::vector<Column> columns, bool resets
   std::size_t bytes[Column::kHomes] = {};
   DType dtypes[Column::kHomes] = {};
   for (const Column& column : columns) {
-    bytes[column.home] += column.bytes();
+    bytes[column.home] = column.offset + column.bytes();
     dtypes[column.home] = column.dtype;
   }
   bytes[Column::kWeights] = std::max(bytes[Column::kWeights], sizeof free_);
   Layout layout{.columns = std::move(columns), .end = end_};
   for (std::size_t home = 0; home < Column::kHomes; ++home) {
-    const bool is_state = home == Column::kMoments || home == Column::kScalars;
-    if (planes_[home].view().bytes > 0 && !(resets_state && is_state)) continue;
+    if (planes_[home].view().bytes > 0 && !(resets_state && home == Column::kState)) continue;
     layout.planes[home].emplace(bytes[home], dtypes[home]).reserve(end_);
   }
 
@@ -128,8 +127,8 @@ void RowStore::initialize_state(Slot slot) const {
 }
 
 cpu::RowPlanes RowStore::planes() const {
-  return {planes_[Column::kWeights].view(), planes_[Column::kMoments].view(),
-          planes_[Column::kScalars].view(), planes_[Column::kFactors].view(), dim_};
+  return {planes_[Column::kWeights].view(), planes_[Column::kState].view(),
+          planes_[Column::kFactors].view(), dim_};
 }
 
 std::uint64_t RowStore::bytes() const {

@@ -13,7 +13,7 @@
 
 namespace stepwell::table {
 
-/// Hands out slots, and holds a row for each. A row's weights, moments, scalars and learning-rate
+/// Hands out slots, and holds a row for each. A row's weights, state and learning-rate
 /// factor lie in separate planes under the same slot, so that a lookup reads only weights.
 class RowStore {
  public:
