@@ -12,8 +12,8 @@ namespace stepping {
 struct Resources;
 }
 
-/// Memory that calls reuse, so that a steady step allocates nothing. It grows with the number of
-/// tensors and with the rows of sparse gradients, never with the size of a dense tensor. One call
+/// Memory that calls reuse, so that steady contiguous steps allocate nothing. It grows with the
+/// number of tensors and the rows of sparse gradients, never with the size of a dense one. One call
 /// at a time may use it. A GPU that meets a bad value reports it here, to a later call.
 class Workspace {
  public:
