@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <numeric>
 
 #include "support.h"
 #include "table/snapshot/segment.h"
@@ -76,6 +77,36 @@ TEST_F(Snapshots, KeysThatCrowdTheFirstAndLastBucketsAreFound) {
     EXPECT_EQ(found, rows);
     EXPECT_THAT(served.keys(), testing::UnorderedElementsAreArray(table.keys()));
   }
+}
+
+TEST_F(Snapshots, LookupsAndItemsFollowManyDeltas) {
+  std::vector<std::uint64_t> keys(5001);
+  std::iota(keys.begin(), keys.end(), 0);
+  std::vector<float> rows(3 * keys.size()), found(rows.size());
+  Table table(3, {.rule = rules::Adam{.rowwise = true}, .dtype = DType::bfloat16});
+  table.pull(keys, rows);
+  table.export_to(folder);
+  Snapshot refreshed(folder);
+  for (std::size_t delta = 0; delta < 16; ++delta) {
+    if (delta == 8) table.reset_state(rules::SGD{.lr = 1, .momentum = 0.5});
+    table.push({&keys[60 * delta], 100}, std::vector<float>(300, 1));
+    table.erase({&keys[50 * delta], 9});
+    table.export_to(folder, {.delta = true});
+  }
+  refreshed.refresh();
+  ASSERT_EQ(detail::inspect(refreshed).deltas, 16);
+  table.lookup(keys, rows);
+  for (const Snapshot& served : {Snapshot(folder), refreshed}) {
+    served.lookup(keys, found);
+    EXPECT_EQ(found, rows);
+  }
+  std::ranges::fill(found, 0);
+  for (TableItems items = Snapshot(folder).items(999); const auto batch = items.next();) {
+    for (std::size_t i = 0; i < batch->rows.size(); ++i) {
+      found[3 * batch->keys[i / 3] + i % 3] += batch->rows[i];
+    }
+  }
+  EXPECT_EQ(found, rows);
 }
 
 TEST_F(Snapshots, BadArgumentsAreRefused) {
