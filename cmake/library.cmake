@@ -57,7 +57,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
   stepwell_add_kernels(avx2 -mavx2 -mf16c)
   stepwell_add_kernels(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mf16c)
   # GCC would build each vector constant from an integer register within the loops, 6% slower.
-  set_source_files_properties(src/cpu/kernels.cpp PROPERTIES
+  set_source_files_properties(src/cpu/adafactor_kernels.cpp src/cpu/kernels.cpp PROPERTIES
     COMPILE_OPTIONS $<$<CXX_COMPILER_ID:GNU>:-mtune-ctrl=^inter_unit_moves_to_vec>)
 endif()
 

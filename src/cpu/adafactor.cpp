@@ -2,9 +2,9 @@
 
 #include <algorithm>
 #include <array>
-#include <cstring>
+#include <utility>
 
-#include "cpu/array.h"
+#include "cpu/adafactor_windows.h"
 #include "cpu/isa.h"
 #include "cpu/stretches.h"
 #include "cpu/threads.h"
@@ -19,31 +19,8 @@ using plan::Cursor;
 constexpr std::int64_t kMaxFactorPieces = 128;
 constexpr std::int64_t kMinFactorPiece = 1 << 14;
 
-/// An operand, a tile at a time. It skips the Stage where it can, as these passes do so little
-/// with each tile that opening it would show.
-class Window {
- public:
-  explicit Window(const Array& array)
-      : array_(array),
-        is_flat_(!array.walks || (array.walks->main.empty() && array.walks->extra.empty())) {}
-
-  /// As whole blocks, from `tile.first` on.
-  Stream open(const Tile& tile) {
-    return in_place(tile) ? advance(array_.stream, array_.format, tile.first)
-                          : stage_.open(array_, tile);
-  }
-
-  void close(const Tile& tile) {
-    if (!in_place(tile)) stage_.close(array_, tile);
-  }
-
- private:
-  bool in_place(const Tile& tile) const { return is_flat_ && tile.end - tile.begin == tile.count; }
-
-  Array array_;
-  bool is_flat_;
-  Stage stage_;
-};
+/// A square that underflows is lost from a sum. Up to this scale, its direction does not matter.
+constexpr double kLargestSafeScale = 1e18;
 
 /// T is the type of the weight's arithmetic.
 template <class T>
@@ -69,6 +46,7 @@ class FactorPasses {
 
  private:
   static std::byte* bytes(T* numbers) { return reinterpret_cast<std::byte*>(numbers); }
+  static T* numbers(std::byte* bytes) { return reinterpret_cast<T*>(bytes); }
 
   /// A thread gets the same part of the tensor in each pass, and so finds it in its own cache.
   /// Taking it from another core's can be slower than from memory.
@@ -93,47 +71,89 @@ class FactorPasses {
     return std::max(tensor_.begin(), (tensor_.begin() + size_ / pieces_ * piece) & -kTile);
   }
 
-  /// Calls visit(run, offset within the tile) for each row's share of a tile, with `at` on it.
+  /// Calls visit(run, offset from `values`) for each row's share of `count` elements, with `at` on
+  /// it.
   template <class Visit>
-  void for_each_run(const std::byte* values, const Tile& tile, Cursor& at, Visit visit) const {
+  void for_each_run(const std::byte* values, std::int64_t count, Cursor& at, Visit visit) const {
     const std::int64_t width = format::kSizes[job_.formats[kGrad]].main;
-    for (std::int64_t element = tile.begin; element < tile.end;) {
-      const std::int64_t count = std::min(tile.end - element, tensor_.columns - at.column);
-      const std::int64_t offset = element - tile.first;
-      visit(GradientRun{values + offset * width, count, tensor_.grad_factor}, offset);
-      at.advance(tensor_, count);
-      element += count;
+    for (std::int64_t offset = 0; offset < count;) {
+      const std::int64_t length = std::min(count - offset, tensor_.columns - at.column);
+      visit(GradientRun{values + offset * width, length, tensor_.grad_factor}, offset);
+      at.advance(tensor_, length);
+      offset += length;
+    }
+  }
+
+  /// Calls visit(run, cursor) for the runs of [begin, end). They are the same in any layout.
+  template <class Visit>
+  void read_runs(std::int64_t begin, std::int64_t end, Visit visit) const {
+    GradientWindow grad(job_.array(kGrad));
+    Cursor at = Cursor::at(tensor_, begin);
+    const std::int64_t columns = tensor_.columns;
+    const std::int64_t span = columns < kSpan ? kSpan / columns * columns : kSpan;
+    for (; begin < end; begin += span) {
+      const std::int64_t count = std::min(span, end - begin);
+      for_each_run(grad.open(begin, begin + count), count, at,
+                   [&](const GradientRun& run, std::int64_t) { visit(run, at); });
+    }
+  }
+
+  /// What the squares of a row of the only matrix are multiplied by, once its sum is complete.
+  T weight_of_row(std::int64_t row, const rule::Blend<double>& blend) const {
+    return 1 / tensor_.blended<T>(blend, 0, tensor_.place_of_row(0, row));
+  }
+
+  /// `last` is the row's last run.
+  void add_weighted_row(const GradientRun& last, std::int64_t row, T weight, T* sums) const {
+    const std::int64_t columns = tensor_.columns;
+    if (last.count == columns) return on_runs_.add_weighted(last, weight, bytes(sums));
+    read_runs(row * columns, (row + 1) * columns, [&](const GradientRun& run, const Cursor& at) {
+      on_runs_.add_weighted(run, weight, bytes(sums + at.column));
+    });
+  }
+
+  void sum_bands(std::int64_t from, std::int64_t to, const rule::Blend<double>& blend) const {
+    const std::int64_t bands = tensor_.bands, columns = tensor_.columns;
+    const auto start_of_band = [&](std::int64_t band) {
+      const std::int64_t row = band / bands * tensor_.rows + tensor_.band_start(band % bands);
+      return tensor_.begin() + row * columns;
+    };
+    T* const plain = numbers(tensor_.band_sums);
+    T* const weighted = numbers(tensor_.weighted_sums);
+    std::fill(plain + from * columns, plain + to * columns, T{0});
+    if (weighted) std::fill(weighted + from * columns, weighted + to * columns, T{0});
+    // Matrices of one band are walked together, as they may be far smaller than a span.
+    const std::int64_t together = bands == 1 ? to - from : 1;
+    for (std::int64_t band = from; band < to; band += together) {
+      const std::int64_t within = band % bands;
+      const std::int64_t end = start_of_band(band + together);
+      std::int64_t position = start_of_band(band), measured = position;
+      double of_weight = 0;
+      read_runs(position, end, [&](const GradientRun& run, const Cursor& at) {
+        T* const own = plain + (at.matrix * bands + within) * columns + at.column;
+        double& sum = tensor_.sums[tensor_.place_of_row(at.matrix, at.row)];
+        sum = (at.column == 0 ? 0 : sum) + on_runs_.add_squares(run, bytes(own));
+        if (!weighted) return;
+        const bool adds_row = at.column + run.count == columns && sum != 0;
+        const T weight = adds_row ? weight_of_row(at.row, blend) : 0;
+        // The weight is read in step with the gradient, to keep memory busy during the arithmetic.
+        position += run.count;
+        const std::int64_t stop = position == end ? end : position & -kTile;
+        if (stop > measured) of_weight += measure_weight(std::exchange(measured, stop), stop);
+        if (adds_row) add_weighted_row(run, at.row, weight, weighted + band * columns);
+      });
+      if (weighted) tensor_.totals[plan::kFirstBandTotal + band] = of_weight;
     }
   }
 
   void sum_lines() const {
     const std::int64_t bands = tensor_.bands, columns = tensor_.columns;
-    T* const band_sums = reinterpret_cast<T*>(tensor_.band_sums);
-    share_out(tensor_.matrices * bands, [&](std::int64_t from, std::int64_t to) {
-      Window grad(job_.array(kGrad));
-      std::fill(band_sums + from * columns, band_sums + to * columns, T{0});
-      const auto row_of = [&](std::int64_t band) {
-        return band / bands * tensor_.rows + tensor_.band_start(band % bands);
-      };
-      // Matrices of one band are walked together, as they may be far smaller than a tile.
-      const std::int64_t together = bands == 1 ? to - from : 1;
-      for (std::int64_t band = from; band < to; band += together) {
-        const std::int64_t begin = tensor_.begin() + row_of(band) * columns;
-        const std::int64_t end = tensor_.begin() + row_of(band + together) * columns;
-        const std::int64_t within = band % bands;
-        Cursor at = Cursor::at(tensor_, begin);
-        for_each_tile(begin, end, job_.size, [&](const Tile& tile) {
-          for_each_run(grad.open(tile).main, tile, at, [&](const GradientRun& run, std::int64_t) {
-            T* const own = band_sums + (at.matrix * bands + within) * columns + at.column;
-            double& sum = tensor_.sums[tensor_.place_of_row(at.matrix, at.row)];
-            sum = (at.column == 0 ? 0 : sum) + on_runs_.add_squares(run, bytes(own));
-          });
-        });
-      }
-    });
+    const auto blend = tensor_.formula.blend<double>(tensor_.step());
+    share_out(tensor_.matrices * bands,
+              [&](std::int64_t from, std::int64_t to) { sum_bands(from, to, blend); });
     for (std::int64_t matrix = 0; matrix < tensor_.matrices; ++matrix) {
       double* const sums = tensor_.sums + tensor_.place_of_column(matrix, 0);
-      const T* own = band_sums + matrix * bands * columns;
+      const T* own = numbers(tensor_.band_sums) + matrix * bands * columns;
       for (std::int64_t column = 0; column < columns; ++column) sums[column] = own[column];
       for (std::int64_t band = 1; band < bands; ++band) {
         own += columns;
@@ -146,21 +166,62 @@ class FactorPasses {
     const auto blend = tensor_.formula.blend<double>(tensor_.step());
     const auto work = [blends, blend, tensor = tensor_](std::int64_t from, std::int64_t to) {
       for (std::int64_t matrix = from; matrix < to; ++matrix) {
-        for (std::int64_t line = 0; blends && line < tensor.lines(); ++line) {
-          tensor.template blend_line<T>(blend, matrix, line);
+        // Rows and columns have a loop each, which the compiler can then vectorize.
+        const auto for_each_line = [&](auto visit) {
+          std::int64_t line = 0;
+          for (; line < tensor.whole_rows; ++line) visit(line);
+          for (line = tensor.whole_rows; line < tensor.lines(); ++line) visit(line);
+        };
+        if (blends) {
+          for_each_line(
+              [&](std::int64_t line) { tensor.template blend_line<T>(blend, matrix, line); });
         }
         double sum = 0;
         for (std::int64_t row = 0; row < tensor.whole_rows; ++row) {
           sum += tensor.template moment<T>(matrix, row);
         }
         const double mean = sum / static_cast<double>(tensor.whole_rows);
-        for (std::int64_t line = 0; line < tensor.lines(); ++line) {
-          tensor.template scale_line<T>(matrix, line, mean);
-        }
+        for_each_line(
+            [&](std::int64_t line) { tensor.template scale_line<T>(matrix, line, mean); });
+        if (tensor.weighted_sums)
+          tensor.totals[plan::kRootOfMean] = tensor.formula.row_scale(1, mean);
       }
     };
     if (tensor_.matrices == 1) return work(0, 1);
     share_out(tensor_.matrices, work);
+  }
+
+  /// An element's squared direction is its square over its row's moment, times a factor for its
+  /// column. So the weighted sums give the total, unless the bound on the scale applies somewhere.
+  bool weighted_sums_suffice() const {
+    struct Largest {
+      T of_all = 0, with_gradient = 0;
+    };
+    const auto largest_of = [&](std::int64_t first, std::int64_t count) {
+      Largest largest;
+      for (std::int64_t line = first; line < first + count; ++line) {
+        const T scale = numbers(tensor_.scales)[line];
+        if (!(scale <= largest.of_all)) largest.of_all = scale >= 0 ? scale : INFINITY;
+        if (tensor_.sums[line] != 0 && scale > largest.with_gradient) largest.with_gradient = scale;
+      }
+      return largest;
+    };
+    const Largest row = largest_of(tensor_.place_of_row(0, 0), tensor_.rows);
+    const Largest column = largest_of(tensor_.place_of_column(0, 0), tensor_.columns);
+    return row.with_gradient * column.with_gradient <= largest_scale_ &&
+           std::min<double>(largest_scale_, row.of_all * column.of_all) <= kLargestSafeScale &&
+           tensor_.totals[plan::kRootOfMean] * column.with_gradient <= kLargestSafeScale;
+  }
+
+  double add_up_weighted_sums() const {
+    const RunScales scales{tensor_.totals[plan::kRootOfMean], scales_at({}).of_columns,
+                           kLargestSafeScale};
+    double total = 0;
+    for (std::int64_t band = 0; band < tensor_.bands; ++band) {
+      T* const sums = numbers(tensor_.weighted_sums) + band * tensor_.columns;
+      total += on_runs_.add_up_scaled({bytes(sums), tensor_.columns, 1}, scales);
+    }
+    return total;
   }
 
   RunScales scales_at(const Cursor& at) const {
@@ -175,37 +236,57 @@ class FactorPasses {
     return {1, bytes(room), largest_scale_};
   }
 
-  /// Returns the sums of the squared direction and of the squared weight.
-  std::array<double, 2> measure(std::int64_t begin, std::int64_t end,
-                                const rule::Blend<double>& blend) const {
-    Window grad(job_.array(kGrad)), weight(job_.array(kWeight)), moment(job_.array(kFirstMoment));
-    std::array<double, 2> sums{};
+  /// Also takes the gradient into the moment.
+  double measure_vector(std::int64_t begin, std::int64_t end) const {
+    const auto blend = tensor_.formula.blend<double>(tensor_.step());
+    GradientWindow grad(job_.array(kGrad));
+    Window moment(job_.array(kFirstMoment));
     T room[kTile];
-    Cursor at = Cursor::at(tensor_, begin);
-    for_each_tile(begin, end, job_.size, [&](const Tile& tile) {
-      for_each_run(
-          grad.open(tile).main, tile, at, [&](const GradientRun& run, std::int64_t offset) {
-            if (tensor_.is_matrix) {
-              sums[0] += on_runs_.measure(run, scales_at(at));
-              return;
-            }
-            std::byte* const moments = moment.open(tile).main + offset * std::int64_t{sizeof(T)};
-            on_runs_.blend(run, blend, moments);
-            sums[0] += on_runs_.measure(run, scales_of(moments, run, room));
-            moment.close(tile);
-          });
-      if (!tensor_.formula.scales_rate) return;
-      sums[1] += loops_.sum_squares[job_.formats[kWeight]](weight.open(tile), tile.count, 1);
+    double sum = 0;
+    for_each_tile(begin, end, job_.size, [&](const Tile& tile) {  // Each starts a block.
+      const GradientRun run{grad.open(tile.begin, tile.end), tile.end - tile.begin,
+                            tensor_.grad_factor};
+      std::byte* const moments = moment.open(tile).main;
+      on_runs_.blend(run, blend, moments);
+      sum += on_runs_.measure(run, scales_of(moments, run, room));
+      moment.close(tile);
     });
-    return sums;
+    return sum;
+  }
+
+  double measure_matrices(std::int64_t begin, std::int64_t end) const {
+    double sum = 0;
+    read_runs(begin, end, [&](const GradientRun& run, const Cursor& at) {
+      sum += on_runs_.measure(run, scales_at(at));
+    });
+    return sum;
+  }
+
+  double measure_weight(std::int64_t begin, std::int64_t end) const {
+    if (!tensor_.formula.scales_rate) return 0;
+    Window weight(job_.array(kWeight));
+    double sum = 0;
+    for_each_tile(begin, end, job_.size, [&](const Tile& tile) {
+      sum += loops_.sum_squares[job_.formats[kWeight]](weight.open(tile), tile.count, 1);
+    });
+    return sum;
   }
 
   void measure_all() const {
-    const auto blend = tensor_.formula.blend<double>(tensor_.step());
     std::array<double, 2> sums[kMaxFactorPieces], total{};
-    const std::int64_t pieces = size_ > 0 ? pieces_ : 0;
+    const bool is_weighted = size_ > 0 && tensor_.weighted_sums;
+    std::int64_t pieces = size_ > 0 ? pieces_ : 0;
+    for (std::int64_t band = 0; is_weighted && band < tensor_.bands; ++band) {
+      total[1] += tensor_.totals[plan::kFirstBandTotal + band];
+    }
+    if (is_weighted && weighted_sums_suffice()) {
+      total[0] = add_up_weighted_sums();
+      pieces = 0;
+    }
     for_each_piece(pieces, [&](std::int64_t piece) {
-      sums[piece] = measure(start_of(piece), start_of(piece + 1), blend);
+      const std::int64_t begin = start_of(piece), end = start_of(piece + 1);
+      sums[piece] = {tensor_.is_matrix ? measure_matrices(begin, end) : measure_vector(begin, end),
+                     is_weighted ? 0 : measure_weight(begin, end)};
     });
     for (std::int64_t piece = 0; piece < pieces; ++piece) {
       total = {total[0] + sums[piece][0], total[1] + sums[piece][1]};
@@ -224,29 +305,34 @@ class FactorPasses {
     alignas(64) T room[kTile] = {};
     std::uint32_t terms = 0;
     Cursor at = Cursor::at(tensor_, begin);
-    for_each_tile(begin, end, job_.size, [&](const Tile& tile) {
+    const bool rows_are_blocks = tensor_.is_matrix && tensor_.columns % kBlock == 0;
+    const auto move_tile = [&](const Tile& tile) {
       const Stream weights = weight.open(tile);
       std::byte* const momenta = has_momentum ? momentum.open(tile).main : nullptr;
+      std::uint32_t own_terms = 0;
       const auto move_blocks = [&](const GradientRun& run, std::int64_t offset, RunScales scales) {
-        own_loops_.move[format]({run,
-                                 job_.formats[kGrad],
-                                 scales,
-                                 advance(weights, format, offset),
-                                 momenta ? momenta + offset * std::int64_t{sizeof(T)} : nullptr,
-                                 &scalars,
-                                 {key, tile.first + offset}});
+        own_terms +=
+            own_loops_.move[format]({run,
+                                     job_.formats[kGrad],
+                                     scales,
+                                     advance(weights, format, offset),
+                                     momenta ? momenta + offset * std::int64_t{sizeof(T)} : nullptr,
+                                     &scalars,
+                                     {key, tile.first + offset}});
       };
       const GradientRun all{grad.open(tile).main, tile.count, tensor_.grad_factor};
       if (!tensor_.is_matrix) {
         move_blocks(all, 0, scales_of(moment.open(tile).main, all, room));
-      } else if (tensor_.columns % kBlock == 0) {
-        for_each_run(all.values, tile, at, [&](const GradientRun& run, std::int64_t offset) {
+      } else if (rows_are_blocks) {
+        for_each_run(all.values, all.count, at, [&](const GradientRun& run, std::int64_t offset) {
           move_blocks(run, offset, scales_at(at));
         });
       } else {
-        for_each_run(all.values, tile, at, [&](const GradientRun& run, std::int64_t offset) {
-          on_runs_.products(scales_at(at), run.count, bytes(room + offset));
-        });
+        T* const first = room + (tile.begin - tile.first);
+        for_each_run(all.values, tile.end - tile.begin, at,
+                     [&](const GradientRun& run, std::int64_t offset) {
+                       on_runs_.products(scales_at(at), run.count, bytes(first + offset));
+                     });
         move_blocks(all, 0, {1, bytes(room), largest_scale_});
       }
       if (has_momentum) momentum.close(tile);
@@ -254,11 +340,13 @@ class FactorPasses {
         loops_.average[format](weights, tile.count, average.open(tile), 1 - tensor_.ema_decay);
         average.close(tile);
       }
-      if (tensor_.checksum) {
-        terms += loops_.checksum(weights, tile.begin - tile.first, tile.end - tile.first);
+      if (tensor_.checksum && tile.end - tile.begin != tile.count) {  // Without the padding.
+        own_terms = loops_.checksum(weights, tile.begin - tile.first, tile.end - tile.first);
       }
+      terms += own_terms;
       weight.close(tile);
-    });
+    };
+    for_each_tile(begin, end, job_.size, move_tile, rows_are_blocks && !job_.walks ? kSpan : kTile);
     return terms;
   }
 

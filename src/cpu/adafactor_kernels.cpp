@@ -8,7 +8,7 @@ namespace stepwell::cpu::STEPWELL_ISA {
 namespace {
 
 constexpr std::uintptr_t kLookaheadBytes = 4096;
-constexpr std::int64_t kMoveLookahead = 1024;  // In elements.
+constexpr std::int64_t kMoveLookahead = 2048;  // In elements.
 
 /// The elements of an array from some index on: a vector of them, or the one if L is a number.
 template <class L, class T>
@@ -25,7 +25,7 @@ STEPWELL_INLINE void put(L lane, std::byte* array, std::int64_t index) {
 
 /// Returns the sum of term(index, gradient), which it calls with vectors and then with numbers.
 /// Each of 32 positions has its own sum, so the result does not depend on the vector width.
-template <class Format, class Term>
+template <class Format, bool kPrefetches = true, class Term>
 STEPWELL_INLINE double sum_over(const GradientRun& grad, Term term) {
   using T = typename Format::Value;
   using Stored = typename Format::Stored;
@@ -39,7 +39,8 @@ STEPWELL_INLINE double sum_over(const GradientRun& grad, Term term) {
   for (; at + kStep <= count; at += kStep) {
     const auto ahead = reinterpret_cast<std::uintptr_t>(values) + kLookaheadBytes +
                        static_cast<std::uintptr_t>(at) * sizeof(Stored);
-    for (std::size_t offset = 0; offset < kStep * sizeof(Stored); offset += kCacheLine) {
+    for (std::size_t offset = 0; kPrefetches && offset < kStep * sizeof(Stored);
+         offset += kCacheLine) {
       __builtin_prefetch(reinterpret_cast<const void*>(ahead + offset));
     }
 #pragma GCC unroll 16
@@ -62,6 +63,26 @@ double add_squares(const GradientRun& grad, std::byte* column_sums) {
   return sum_over<Format>(grad, [=]<class L>(std::int64_t at, L g) {
     put<T>(get<L, T>(column_sums, at) + g * g, column_sums, at);
     return g * g;
+  });
+}
+
+template <class Format, class T = typename Format::Value>
+void add_weighted(const GradientRun& grad, double exact_weight, std::byte* column_sums) {
+  const auto weight = static_cast<T>(exact_weight);
+  sum_over<Format, false>(grad, [=]<class L>(std::int64_t at, L g) {
+    put<T>(get<L, T>(column_sums, at) + g * g * weight, column_sums, at);
+    return L(0);
+  });
+}
+
+template <class T>
+double add_up_scaled(const GradientRun& sums, const RunScales& scales) {
+  const auto of_row = static_cast<T>(scales.of_row), largest = static_cast<T>(scales.largest);
+  const std::byte* const of_columns = scales.of_columns;
+  return sum_over<format::Exact<T>>(sums, [=]<class L>(std::int64_t at, L sum) {
+    using lane::smaller;
+    const L scale = smaller(L(largest), of_row * get<L, T>(of_columns, at));
+    return sum * (scale * scale);
   });
 }
 
@@ -99,12 +120,11 @@ double measure(const GradientRun& grad, const RunScales& scales) {
   });
 }
 
-template <class Format, class T = typename Format::Value>
-void move(const MoveArgs& args) {
-  constexpr bool kIsPlain = std::is_same_v<Format, format::Exact<T>>;
-  constexpr Order kOwnOrder = kIsPlain ? Order::memory : Order::even_odd;
-  constexpr int kSize = Segment<T>::kSize;
-  using Grads = std::conditional_t<kIsPlain, TypeList<Format>, FloatGradients>;
+template <class Format, class Grad, class T = typename Format::Value>
+STEPWELL_INLINE std::uint32_t move_by(const MoveArgs& args) {
+  constexpr Order kOwnOrder =
+      sizeof(typename Format::Stored) == 2 ? Order::even_odd : Order::memory;
+  constexpr int kSize = Segment<T>::kSize, kBatch = kVectorBytes == 64 ? 2 : 1;
   using Plain = Block<format::Exact<T>, T, kOwnOrder>;
   // Copies, because a store through std::byte could change `args` for all the compiler knows.
   const auto [grad, grad_format, scales, weights, momenta, exact, draws] = args;
@@ -113,40 +133,68 @@ void move(const MoveArgs& args) {
   const auto c = rule::rounded<T>(*exact);
   const auto factor = static_cast<T>(grad.factor), of_row = static_cast<T>(scales.of_row);
   const Simd<T> largest = static_cast<T>(scales.largest);
-  for (std::int64_t first = 0; first < grad.count; first += kSize) {
-    Segment<T> u;
-    with_format(Grads{}, grad_format, [&]<class G>() __attribute__((always_inline)) {
-      prefetch_block<G, kSize>(grads, first + kMoveLookahead);
-      u = Block<G, T, kOwnOrder>(grads, first).get(0);
-    });
-    const Segment<T> of_column = Plain(of_columns, first).get(0);
-    u = {rule::direction(u.left * factor, of_row * of_column.left, largest),
-         rule::direction(u.right * factor, of_row * of_column.right, largest)};
-    prefetch_block<Format, kSize>(weights, first + kMoveLookahead);
+  Words checksums(0);
+  for (std::int64_t first = 0; first < grad.count; first += kBatch * kSize) {
+    prefetch_block<Grad, kBatch * kSize>(grads, first + kMoveLookahead);
+    prefetch_block<Format, kBatch * kSize>(weights, first + kMoveLookahead);
+    const Block<Grad, T, kOwnOrder> gradient(grads, first);
     Block<Format, T, kOwnOrder> weight(weights, first);
-    Segment<T> p = weight.get(0);
-    if (momenta) {
-      prefetch_block<format::Exact<T>, kSize>({momenta}, first + kMoveLookahead);
-      Plain momentum({momenta}, first);
-      Segment<T> m = momentum.get(0);
-      p = {c.with_momentum(p.left, u.left, m.left), c.with_momentum(p.right, u.right, m.right)};
-      momentum.put(0, m, 0);
-    } else {
-      p = {c.without_momentum(p.left, u.left), c.without_momentum(p.right, u.right)};
+    Segment<T> p[kBatch], u[kBatch];
+#pragma GCC unroll 2
+    for (int s = 0; s < kBatch; ++s) {
+      const Segment<T> g = gradient.get(s), of_column = Plain(of_columns, first).get(s);
+      u[s] = {rule::direction(g.left * factor, of_row * of_column.left, largest),
+              rule::direction(g.right * factor, of_row * of_column.right, largest)};
+      p[s] = weight.get(s);
     }
-    weight.put(0, p, format::draw(noise_at(draws, first, 0), kWeight));
+    if (momenta)
+      prefetch_block<format::Exact<T>, kBatch * kSize>({momenta}, first + kMoveLookahead);
+#pragma GCC unroll 2
+    for (int s = 0; s < kBatch; ++s) {
+      auto& [left, right] = p[s];
+      if (momenta) {
+        Plain momentum({momenta}, first);
+        Segment<T> m = momentum.get(s);
+        p[s] = {c.with_momentum(left, u[s].left, m.left),
+                c.with_momentum(right, u[s].right, m.right)};
+        momentum.put(s, m, 0);
+      } else {
+        p[s] = {c.without_momentum(left, u[s].left), c.without_momentum(right, u[s].right)};
+      }
+    }
+#pragma GCC unroll 2
+    for (int s = 0; s < kBatch; ++s)
+      weight.put(s, p[s], format::draw(noise_at(draws, first, s), kWeight));
+    if constexpr (std::is_same_v<Format, format::Split>) checksums = checksums + weight.checksum();
   }
+  return sum_of_lanes(checksums);
+}
+
+/// A gradient has its weight's type, or that of the arithmetic.
+template <class Format, class Grad>
+std::uint32_t move(const MoveArgs& args) {
+  if (args.grad_format == format::kId<Grad>) return move_by<Format, Grad>(args);
+  return move_by<Format, format::Exact<typename Format::Value>>(args);
 }
 
 constexpr AdafactorKernels make_adafactor_kernels() {
   using namespace format;
   AdafactorKernels all{};
   TypeList<F32, F64, Nearest<Bf16>, Nearest<Fp16>>::for_each([&]<class G>() {
-    all.gradient[kId<G>] = {add_squares<G>, blend<G>, scales<typename G::Value>, measure<G>,
+    all.gradient[kId<G>] = {add_squares<G>,
+                            add_weighted<G>,
+                            add_up_scaled<typename G::Value>,
+                            blend<G>,
+                            scales<typename G::Value>,
+                            measure<G>,
                             products<typename G::Value>};
   });
-  TypeList<F32, F64, Split, Tracked<Fp16>, Stochastic<Bf16>, Stochastic<Fp16>>::for_each(
-      [&]<class W>() { all.move[kId<W>] = move<W>; });
+  all.move[kId<F32>] = move<F32, F32>;
+  all.move[kId<F64>] = move<F64, F64>;
+  all.move[kId<Split>] = move<Split, Nearest<Bf16>>;
+  all.move[kId<Stochastic<Bf16>>] = move<Stochastic<Bf16>, Nearest<Bf16>>;
+  all.move[kId<Tracked<Fp16>>] = move<Tracked<Fp16>, Nearest<Fp16>>;
+  all.move[kId<Stochastic<Fp16>>] = move<Stochastic<Fp16>, Nearest<Fp16>>;
   return all;
 }
 

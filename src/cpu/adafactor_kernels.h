@@ -36,6 +36,10 @@ struct AdafactorKernels {
   struct ForGradient {
     /// Adds each square to its column's sum, and returns the sum of all.
     double (*add_squares)(const GradientRun& grad, std::byte* column_sums);
+    /// Adds each square, times `weight`, to its column's sum.
+    void (*add_weighted)(const GradientRun& grad, double weight, std::byte* column_sums);
+    /// The sum of each of these numbers times its squared scale.
+    double (*add_up_scaled)(const GradientRun& sums, const RunScales& scales);
     /// Takes the squares into a vector's moments.
     void (*blend)(const GradientRun& grad, const rule::Blend<double>& blend, std::byte* moments);
     void (*scales)(const std::byte* moments, std::int64_t count, std::byte* scales);
@@ -45,7 +49,8 @@ struct AdafactorKernels {
     void (*products)(const RunScales& scales, std::int64_t count, std::byte* products);
   } gradient[format::All::kSize];
 
-  void (*move[format::All::kSize])(const MoveArgs& args);
+  /// Returns the sum of the terms of a split master's checksum.
+  std::uint32_t (*move[format::All::kSize])(const MoveArgs& args);
 };
 
 namespace baseline {

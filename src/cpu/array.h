@@ -32,9 +32,10 @@ struct Tile {
 };
 
 template <class Visit>
-void for_each_tile(std::int64_t begin, std::int64_t end, std::int64_t size, Visit visit) {
+void for_each_tile(std::int64_t begin, std::int64_t end, std::int64_t size, Visit visit,
+                   std::int64_t length = kTile) {
   while (begin < end) {
-    const std::int64_t stop = round_down(begin) + kTile < end ? round_down(begin) + kTile : end;
+    const std::int64_t stop = round_down(begin) + length < end ? round_down(begin) + length : end;
     visit(Tile(begin, stop, size));
     begin = stop;
   }

@@ -20,6 +20,10 @@ enum class FactorPass : std::uint8_t {
   move,     // Updates the weight, with its momentum, average and checksum.
 };
 
+/// Where `weighted_sums` are used, `totals` goes on with the root of the mean of the rows' moments,
+/// and then with each band's sum of the squared weight.
+inline constexpr std::int64_t kRootOfMean = 2, kFirstBandTotal = 3;
+
 /// The tensor is a stack of matrices, of which a pass covers some: a *slab*. That bounds the
 /// scratch memory, which for a convolution's many tiny matrices would rival the gradient. A vector
 /// counts as one matrix of one row.
@@ -50,6 +54,9 @@ struct Factoring {
   double* sums;          // For each matrix of the slab: its whole rows, and then its whole columns.
   std::byte* scales;     // Laid out as `sums`.
   std::byte* band_sums;  // By matrix of the slab, band and column.
+  /// Null, or laid out as `band_sums`, with each square divided by its row's new moment. With
+  /// these a CPU can measure the direction without reading the gradient; see cpu/adafactor.cpp.
+  std::byte* weighted_sums;
 
   STEPWELL_INLINE double step() const {
     return step_address ? format::load_number(step_address, step_dtype) : step_value;
@@ -77,13 +84,19 @@ struct Factoring {
                : reinterpret_cast<T*>(column_moments)[matrix * whole_columns + line - whole_rows];
   }
 
+  /// What a line's moment becomes, once its sum is complete.
+  template <class T>
+  STEPWELL_INLINE T blended(const rule::Blend<double>& blend, std::int64_t matrix,
+                            std::int64_t line) const {
+    const auto length = static_cast<double>(line < whole_rows ? whole_columns : whole_rows);
+    const double mean = sums[matrix * lines() + line] / length;
+    return lane::flush_subnormal(static_cast<T>(blend(double{moment<T>(matrix, line)}, mean)));
+  }
+
   template <class T>
   STEPWELL_INLINE void blend_line(const rule::Blend<double>& blend, std::int64_t matrix,
                                   std::int64_t line) const {
-    const auto length = static_cast<double>(line < whole_rows ? whole_columns : whole_rows);
-    T& own = moment<T>(matrix, line);
-    const double mean = sums[matrix * lines() + line] / length;
-    own = lane::flush_subnormal(static_cast<T>(blend(double{own}, mean)));
+    moment<T>(matrix, line) = blended<T>(blend, matrix, line);
   }
 
   template <class T>

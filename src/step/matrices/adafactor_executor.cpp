@@ -35,7 +35,8 @@ void check_dialect(const base::Call& call, const Rule& rule, std::size_t group) 
 }
 
 /// Points the tensor's scratch arrays into `memory`, if there is any. Returns their bytes.
-std::int64_t lay_out_scratch(plan::Factoring& tensor, std::byte* memory) {
+std::int64_t lay_out_scratch(plan::Factoring& tensor, std::int64_t all_matrices, Device device,
+                             std::byte* memory) {
   std::int64_t used = 0;
   const auto take = [&](std::int64_t bytes) {
     const std::int64_t offset = std::exchange(used, used + plan::round_up(bytes));
@@ -43,10 +44,14 @@ std::int64_t lay_out_scratch(plan::Factoring& tensor, std::byte* memory) {
   };
   const std::int64_t matrices = tensor.is_matrix ? tensor.matrices : 0;
   const std::int64_t width = tensor.is_float64 ? 8 : 4;
-  tensor.totals = reinterpret_cast<double*>(take(16));
+  tensor.totals = reinterpret_cast<double*>(take((plan::kFirstBandTotal + tensor.bands) * 8));
   tensor.sums = reinterpret_cast<double*>(take(matrices * tensor.lines() * 8));
   tensor.scales = take(matrices * tensor.lines() * width);
   tensor.band_sums = take(matrices * tensor.bands * tensor.columns * width);
+  if (device.type == DeviceType::cpu && tensor.is_matrix && all_matrices == 1 &&
+      tensor.columns == tensor.whole_columns) {
+    tensor.weighted_sums = take(tensor.bands * tensor.columns * width);
+  }
   return used;
 }
 
@@ -144,7 +149,8 @@ void AdafactorExecutor::find_shape(Member& member, const Parameter& parameter) c
 void AdafactorExecutor::reserve(const plan::Verdict& verdict) {
   if (verdict.skipped()) return;
   for (Member& member : members_) {
-    scratch_.require(member.device, lay_out_scratch(member.tensor, nullptr));
+    scratch_.require(member.device,
+                     lay_out_scratch(member.tensor, member.matrices, member.device, nullptr));
   }
   scratch_.allocate();
 }
@@ -165,7 +171,7 @@ void AdafactorExecutor::apply(Member member, double grad_factor) {
   using enum plan::FactorPass;
   plan::Factoring& tensor = member.tensor;
   const Device device = member.device;
-  lay_out_scratch(tensor, scratch_.on(device));
+  lay_out_scratch(tensor, member.matrices, device, scratch_.on(device));
   tensor.grad_factor *= grad_factor;
   if (const plan::Number& count = member.job->steps_taken; count.device.type == DeviceType::cpu) {
     tensor.step_value = format::load_number(count.address, count.dtype);
