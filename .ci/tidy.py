@@ -24,7 +24,8 @@ GCC_HEADERS = subprocess.check_output(["g++", "-print-file-name=include"], text=
 builds: dict[str, str] = {}
 for folder in sys.argv[1:]:
     # Clang refuses this option of GCC's, so it gets a copy of the commands without it.
-    commands = re.sub(r" -mtune-ctrl=\S+", "", Path(folder, "compile_commands.json").read_text())
+    commands = Path(folder, "compile_commands.json").read_text()
+    commands = re.sub(r"-mtune-ctrl=[\w^]+", "-mtune=generic", commands)
     (copy := Path(folder, "tidy")).mkdir(exist_ok=True)
     (copy / "compile_commands.json").write_text(commands)
     for entry in json.loads(commands):
