@@ -55,9 +55,9 @@ def as_subclass(tensor: Tensor, kind: type[Tensor]) -> Any:
     return Tensor._make_subclass(kind, tensor)
 
 
-def without_memory(kind: type[Tensor], like: Tensor) -> Any:
-    """A tensor of this class, which has `__torch_dispatch__`, with the shape and type of `like`."""
-    return Tensor._make_wrapper_subclass(kind, like.shape, dtype=like.dtype, device=like.device)
+def without_memory(kind: type[Tensor], shape: torch.Size, dtype: Any, device: Any) -> Any:
+    """A tensor of this class, which has `__torch_dispatch__`."""
+    return Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=device)
 
 
 def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,7 +1,9 @@
 """What `.grad` holds once a step inside backward has used it, so that no code misses that."""
 
+import functools
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from stepwell import _torch_private
@@ -27,5 +29,12 @@ class UsedGradient(Tensor):
 
 
 def like(grad: Tensor) -> Tensor:
-    used: Tensor = _torch_private.without_memory(UsedGradient, grad)
+    return _shared(grad.shape, grad.dtype, grad.device)
+
+
+@functools.lru_cache(maxsize=1024)
+def _shared(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A new one for each gradient would lie beside it in the heap, and so keep glibc from giving
+    its memory to the next gradient."""
+    used: Tensor = _torch_private.without_memory(UsedGradient, shape, dtype, device)
     return used
