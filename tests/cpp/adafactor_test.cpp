@@ -105,6 +105,7 @@ INSTANTIATE_TEST_SUITE_P(
     testing::Values(FactorCase{DType::float32, {261, 203}}, FactorCase{DType::float64, {2, 130, 7}},
                     FactorCase{DType::bfloat16, {3, 1100}}, FactorCase{DType::float16, {5001}},
                     FactorCase{DType::bfloat16, {37, 45}, {1, 37}},
+                    FactorCase{DType::float16, {129, 256}},
                     FactorCase{DType::bfloat16, {140, 300}, {}, false},
                     FactorCase{DType::float32, {350'001, 2, 1}}));  // Several slabs on a GPU.
 

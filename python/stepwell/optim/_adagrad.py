@@ -7,7 +7,7 @@ from stepwell.optim import _tables
 from stepwell.optim._base import Optimizer
 from stepwell.optim._call import Call
 from stepwell.optim._contents import Rule
-from stepwell.optim._options import Options, require, settings_in
+from stepwell.optim._options import Group, Options, require, settings_in
 
 
 class Adagrad(Optimizer, torch.optim.Adagrad):  # type: ignore[override]
@@ -56,6 +56,19 @@ class Adagrad(Optimizer, torch.optim.Adagrad):  # type: ignore[override]
         )
         require(eps >= 0, "epsilon value", eps)
         super().__init__(params, settings_in(locals()), **options)
+
+    @property
+    def defaults(self) -> Group:
+        """DeepSpeed's ZeRO reads these to build PyTorch's Adagrad in the place of this one."""
+        groups = vars(self).get("param_groups", [])
+        if any(group["params"] for group in groups) and self._parts.partitions.are_in(groups):
+            self._check_for_partitions()
+        defaults: Group = vars(self)["defaults"]
+        return defaults
+
+    @defaults.setter
+    def defaults(self, defaults: Group) -> None:
+        vars(self)["defaults"] = defaults
 
     def share_memory(self) -> None:
         """Makes all state now, in shared memory, for processes that train one model together."""

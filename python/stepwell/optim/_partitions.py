@@ -15,7 +15,7 @@ from stepwell._process_groups import is_running
 from stepwell.optim import _tables
 from stepwell.optim._options import Group
 
-_ELEMENTWISE = ("SGD", "Adam", "AdamW", "Adagrad", "RMSprop", "Lion", "FTRL")
+_ELEMENTWISE = ("SGD", "Adam", "AdamW", "RMSprop", "Lion", "FTRL")
 _INSTEAD = {
     "max_grad_norm": "set gradient_clipping in its config",
     "skip_nonfinite": "it skips overflows by itself",
@@ -41,6 +41,8 @@ class Partitions:
         return not any(isinstance(p, torch.nn.Parameter) for g in groups for p in g["params"])
 
     def _obstacles(self, rule: str, groups: list[Group], in_backward: bool) -> Iterator[str]:
+        if rule == "Adagrad":
+            yield "Stepwell's Adagrad, which it would replace; pass torch.optim.Adagrad"
         if rule not in _ELEMENTWISE:
             yield f"{rule}; use a rule that works element by element, such as AdamW, or FSDP2"
         if self._had_tables:

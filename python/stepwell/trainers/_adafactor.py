@@ -7,6 +7,7 @@ from typing_extensions import Unpack
 
 from stepwell.optim._adafactor import AdafactorRule
 from stepwell.optim._base import Optimizer
+from stepwell.optim._contents import Contents
 from stepwell.optim._options import Group, Options, settings_in
 
 
@@ -61,6 +62,18 @@ class Adafactor(Optimizer):
         for entry in state.get("state", {}).values():
             entry.pop("RMS", None)  # Transformers works it out anew in each step.
         super().__setstate__(state)
+
+    def _contents(self, what: str) -> Contents:
+        # Every scheduler wraps `step`, and only AdafactorSchedule sets an lr with no "initial_lr".
+        groups = self.param_groups if self._in_backward and "step" in vars(self) else []
+        if any(
+            g["relative_step"] and g["lr"] is not None and "initial_lr" not in g for g in groups
+        ):
+            raise RuntimeError(
+                f"{what}: AdafactorSchedule would log 0, as in_backward=True leaves it no "
+                "gradients. Leave it out, or pass an lr, relative_step=False and another scheduler"
+            )
+        return super()._contents(what)
 
     def _get_lr(self, group: Group, state: dict[str, Any]) -> float:
         """The rate that `transformers.AdafactorSchedule` logs, for the weight as it is now."""

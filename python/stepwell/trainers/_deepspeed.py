@@ -19,8 +19,6 @@ class _AcceleratorMixin(Mixin):
             control.configure(self._stepwell_options)
             control.check_for_partitions()
             control.adopt_loaded_tensors()
-            if "Adagrad" in control.rule_names:
-                raise ValueError("attach: DeepSpeed runs PyTorch's Adagrad, so leave attach out")
             config["zero_force_ds_cpu_optimizer"] = False
             if offload.get("device") == "cpu":
                 _threads.use_share_of_cores(int(os.environ.get("LOCAL_WORLD_SIZE", 1)))

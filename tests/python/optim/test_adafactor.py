@@ -29,7 +29,18 @@ CASES = [
     (trainers.Adafactor, {"beta1": 0.9, "weight_decay": 0.3, "decay_rate": -0.5}),
 ]
 DIALECTS = [CASES[1], CASES[-1]]
-SHAPES = [(), (5,), (40_000,), (1, 1), (7, 33), (300, 130), (2, 1100), (3, 130, 5), (12_000, 3, 3)]
+SHAPES = [
+    (),
+    (5,),
+    (40_000,),
+    (1, 1),
+    (7, 33),
+    (300, 130),
+    (70, 128),
+    (2, 1100),
+    (3, 130, 5),
+    (12_000, 3, 3),
+]
 
 
 def original(kind):
@@ -77,6 +88,31 @@ def test_weights_and_state_are_the_originals(kind, settings, dtype, tolerance):
         assert optimizer.state[p].keys() == expected.keys()
         assert optimizer.state[p]["step"] == expected.pop("step")
         assert_close([optimizer.state[p][key] for key in expected], expected.values(), tolerance)
+
+
+@pytest.mark.parametrize("smallest", [0.0, 1e-3, 1e-9, 1e-17])
+@pytest.mark.parametrize("shape", [(130, 128), (3, 9000)])
+@pytest.mark.parametrize("kind", [optim.Adafactor, trainers.Adafactor])
+def test_updates_are_clipped_by_their_true_size_when_lines_have_tiny_gradients(
+    kind, shape, smallest
+):
+    """The size comes from sums by column, unless `eps` bounds some element's update."""
+    torch.manual_seed(0)
+    start = torch.randn(shape)
+    ours = [Parameter(start.clone()), Parameter(start.T.contiguous().T)]
+    theirs = Parameter(start.double())
+    settings = {"eps": (2**-23, 1e-3)} if kind is optim.Adafactor else {}
+    optimizers = kind(ours, **settings), original(kind)([theirs], **settings)
+    for step in range(3):
+        grad = torch.randn(shape) * 4**step  # As it grows, each update is clipped.
+        grad[::2] *= smallest
+        grad[:, ::3] *= 1e-3 if smallest else 0
+        for p in (*ours, theirs):
+            p.grad = torch.empty_like(p).copy_(grad)
+        for optimizer in optimizers:
+            optimizer.step()
+    assert ours[0].equal(ours[1])
+    assert_close(ours[:1], [theirs.float()], 2e-6)
 
 
 @pytest.mark.parametrize(("kind", "settings"), DIALECTS)
@@ -247,3 +283,13 @@ def test_transformers_schedule_reads_the_rate():
     schedule = schedule_of(optimizer := trainers.Adafactor([p], warmup_init=True))
     train([p], optimizer, range(2), before_step=schedule.get_last_lr)
     assert schedule.get_lr() == pytest.approx([3 * 2e-6], rel=1e-4)
+
+
+def test_transformers_schedule_is_refused_inside_backward():
+    schedule_of = pytest.importorskip("transformers.optimization").AdafactorSchedule
+    p = Parameter(torch.ones(4, 4))
+    optimizer = trainers.Adafactor([p], in_backward=True)
+    schedule_of(optimizer)
+    with pytest.raises(RuntimeError, match=r"AdafactorSchedule .* in_backward"):
+        p.sum().backward()
+    assert p.eq(1).all()

@@ -123,6 +123,23 @@ def test_the_docs_code_runs():
     on_ranks(1, the_docs_code)
 
 
+def with_adagrad(rank, world):
+    start(rank, world)
+    deepspeed = importlib.import_module("deepspeed")
+    for stage in (1, 3):
+        model = torch.nn.Linear(4, 4)
+        config = config_of(stage, False) | {"zero_allow_untested_optimizer": True}
+        with pytest.raises(ValueError, match="rules out Stepwell's Adagrad"):
+            deepspeed.initialize(
+                model=model, optimizer=optim.Adagrad(model.parameters()), config=config
+            )
+
+
+@needs_deepspeed
+def test_adagrad_is_refused_before_it_is_replaced():
+    on_ranks(1, with_adagrad)
+
+
 def partitioned(optimizer, monkeypatch):
     """Does what DeepSpeed does to an optimizer's groups."""
     monkeypatch.setitem(sys.modules, "deepspeed", sys.modules.get("deepspeed", sys))
@@ -138,6 +155,7 @@ def partitioned(optimizer, monkeypatch):
         ("max_grad_norm", lambda m: optim.AdamW(m.parameters(), max_grad_norm=1)),
         ("ema_decay", lambda m: optim.AdamW(m.parameters(), ema_decay=0.9)),
         ("AdamWScheduleFree", lambda m: optim.AdamWScheduleFree(m.parameters())),
+        ("Stepwell's Adagrad", lambda m: optim.Adagrad(m.parameters())),
         ("Muon", lambda m: optim.Muon([m.weight])),
         ("Combined", lambda m: optim.Combined([optim.SGD(m.parameters())])),
         ("a table", lambda m: optim.SGD(stepwell.nn.Embedding(2).parameters())),
