@@ -19,6 +19,8 @@ from stepwell.table import Table
 __all__ = ["Snapshot", "Table", "hash_keys", "info", "init", "ops", "rules", "set_num_threads"]
 __version__ = _native.version()
 
+_SLOW_TO_IMPORT = ("checkpoint", "distributed", "nn", "optim", "paddle", "trainers")
+
 
 def info() -> dict[str, object]:
     """Describes this copy of Stepwell.
@@ -38,13 +40,6 @@ def info() -> dict[str, object]:
 
 
 def __getattr__(name: str) -> ModuleType:
-    if name in (
-        "checkpoint",
-        "distributed",
-        "nn",
-        "optim",
-        "paddle",
-        "trainers",
-    ):  # Slow to import.
+    if name in _SLOW_TO_IMPORT:
         return importlib.import_module(f"stepwell.{name}")
     raise AttributeError(f"module 'stepwell' has no attribute {name!r}")

@@ -50,11 +50,8 @@ def _listed(operation: str, name: str, value: Any) -> tuple[Any, ...]:
 def _spread(value: Any, count: int, *, keep_array: bool) -> tuple[Any, ...]:
     """A value for each of `count` tensors. A single one, alone or in a list, serves them all."""
     shape: Any = getattr(value, "shape", [])
-    values = (
-        tuple(value)
-        if _is_list(value) or (len(shape) == 1 and (shape[0] != 1 or not keep_array))
-        else (value,)
-    )
+    is_vector = len(shape) == 1 and (shape[0] != 1 or not keep_array)
+    values = tuple(value) if is_vector or _is_list(value) else (value,)
     return values * count if len(values) == 1 else values
 
 

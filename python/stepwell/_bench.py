@@ -60,11 +60,8 @@ def require_vectors(uses_them: bool, library: str, sign: str) -> None:
 
 def check_pytorch() -> None:
     capability = torch.backends.cpu.get_cpu_capability()
-    require_vectors(
-        capability.startswith("AVX"),
-        "PyTorch",
-        f"its CPU capability is {capability}; is ATEN_CPU_CAPABILITY set?",
-    )
+    sign = f"its CPU capability is {capability}; is ATEN_CPU_CAPABILITY set?"
+    require_vectors(capability.startswith("AVX"), "PyTorch", sign)
 
 
 def fused_adamw(workload: str) -> Step:

@@ -17,3 +17,9 @@ def plain_name(model: Module, name: str) -> str:
             kept.append(part)
         owner = getattr(owner, part, None)  # type: ignore[assignment]
     return ".".join(kept)
+
+
+def some_of(names: list[str]) -> str:
+    """For a message: the first few, and how many more there are."""
+    more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+    return ", ".join(map(repr, names[:3])) + more

@@ -13,10 +13,10 @@ from numpy.typing import ArrayLike, NDArray
 
 from stepwell import init as initializers
 from stepwell import rules
-from stepwell._native import Table, TableUpdate, Ticket, embed, executor, ticket_for
-from stepwell._settings import Rule
+from stepwell._native import Table, TableUpdate, Ticket, embed, executor, prepare_reset, ticket_for
 from stepwell._signals import interruptibly
-from stepwell._table_arguments import as_keys, settings_from, whole
+from stepwell._table_arguments import as_keys, native_options, settings_from, whole
+from stepwell.rules import Rule
 
 Keys = NDArray[np.int64]
 Floats = NDArray[np.float32]
@@ -26,21 +26,12 @@ Records = Sequence[tuple[Ticket, Floats]]
 
 native_of = operator.attrgetter("_native")
 
-_CONFIGURABLE = ("max_rows", "min_count", "admit_probability")
-
-_CONSTRUCTOR_ONLY = (
-    "dim",
-    "dtype",
-    "init",
-    "seed",
-    "shards",
-    "max_in_flight",
-    "actor_options",
-    "workers",
-    "every",
-)
+# The settings that `configure()` can change.
+LIMITS = ("min_count", "admit_probability", "max_rows")
+_OF_REMOTE_TABLES = ("shards", "max_in_flight", "actor_options", "workers", "every")
+_CONSTRUCTOR_ONLY = ("dim", "dtype", "init", "seed", *_OF_REMOTE_TABLES)
 _RULE_FIELDS = [f.name for name in rules.__all__ for f in dataclasses.fields(getattr(rules, name))]
-_SETTINGS = frozenset([*_CONFIGURABLE, *_CONSTRUCTOR_ONLY, "rule", *_RULE_FIELDS])
+_SETTINGS = frozenset([*LIMITS, *_CONSTRUCTOR_ONLY, "rule", *_RULE_FIELDS])
 
 
 class Team:
@@ -125,11 +116,11 @@ class Rows(Team):
                 return
         elif not hasattr(self, "_native") or self._settings().get(name, ...) == value:
             return  # A subclass may keep a note of its constructor's arguments.
-        if name in _CONFIGURABLE and hasattr(self, "configure"):
+        if name in LIMITS and hasattr(self, "configure"):
             advice = f"call configure({name}={value!r})"
         elif name == "lr":
             advice = "set it in the optimizer's param_groups"
-        elif name in _CONSTRUCTOR_ONLY or name in _CONFIGURABLE:
+        elif name in _CONSTRUCTOR_ONLY or name in LIMITS:
             advice = "it is fixed when the table is made"
         else:
             advice = "a table's rule comes from its constructor, reset_state() or its optimizer"
@@ -179,10 +170,37 @@ class Rows(Team):
     def _settings(self) -> dict[str, Any]:
         """The keyword arguments for an empty `Table` like this one."""
         options = self._native.options()
-        plain = ("seed", "min_count", "admit_probability", "max_rows")
+        plain = {name: getattr(options, name) for name in ("seed", *LIMITS)}
         settings = {"rule": self.rule, "init": settings_from(initializers, *options.init)}
-        return settings | {name: getattr(options, name) for name in plain} | {"dtype": self.dtype}
+        return settings | plain | {"dtype": self.dtype}
 
     def __repr__(self) -> str:
         settings = ", ".join(f"{name}={value!r}" for name, value in self._settings().items())
         return f"{type(self).__name__}({self.dim}, {settings})"
+
+
+class TrainableRows(Rows):
+    """A table that can also be trained without an optimizer, by `pull` and its own `push`."""
+
+    def pull(self, keys: ArrayLike) -> Floats:
+        """The read for training: counts the keys, admits those that qualify, and returns rows.
+
+        A key that is not admitted yet gives zeros.
+        """
+        return self._read(keys, counts=True)
+
+    def reset_state(self, rule: Rule | None = None) -> None:
+        """Drops the optimizer's state of all rows, so that `rule` or any optimizer may follow.
+
+        Weights, counts, ages and the rows' factors stay. The next save is a full one.
+        """
+        prepare_reset(self._native, native_options(rule)).apply()
+
+    @property
+    def lr(self) -> float:
+        """The rule's learning rate, which may be assigned between pushes."""
+        return self._native.lr()
+
+    @lr.setter
+    def lr(self, value: float) -> None:
+        self._native.set_lr(value)

@@ -11,15 +11,8 @@ _Result = TypeVar("_Result")
 
 # Besides SIGINT, the signals that ask a program to stop, to checkpoint or to time out. Handlers of
 # all others run inside the progress callback if there is one, and else after the job.
-_OTHER_SIGNALS = (
-    signal.SIGTERM,
-    signal.SIGHUP,
-    signal.SIGQUIT,
-    signal.SIGALRM,
-    signal.SIGUSR1,
-    signal.SIGUSR2,
-    signal.SIGXCPU,
-)
+_TO_STOP = (signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+_OTHER_SIGNALS = (*_TO_STOP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM, signal.SIGXCPU)
 
 # Limits: a signal stops a job that has done no more than this share of its work.
 _ALWAYS, _FIRST_HALF, _NEVER = 1.0, 0.5, -1.0

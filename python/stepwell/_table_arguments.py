@@ -7,21 +7,18 @@ import contextlib
 import dataclasses
 import operator
 from types import EllipsisType, ModuleType
-from typing import Any, TypedDict
+from typing import Any, Literal, TypedDict
 
 import numpy as np
 from numpy.typing import NDArray
 
 from stepwell import _native, rules
 from stepwell import init as initializers
-from stepwell._settings import Rule, native_fields, python_fields
+from stepwell.init import Constant, Normal, TruncatedNormal, Uniform
+from stepwell.rules import Rule
 
-Initializer = (
-    initializers.Constant
-    | initializers.Uniform
-    | initializers.Normal
-    | initializers.TruncatedNormal
-)
+Initializer = Constant | Uniform | Normal | TruncatedNormal
+Duplicates = Literal["sum", "mean", "sequential"]
 
 
 class _CommonOptions(TypedDict, total=False):
@@ -62,16 +59,18 @@ def _named(argument: str, settings: Any, home: ModuleType) -> tuple[str, dict[st
     name = type(settings).__name__
     if type(settings) is not getattr(home, name, None):
         raise TypeError(f"{argument} must be made by a class of {home.__name__}, got {settings!r}")
-    return name, native_fields(dataclasses.asdict(settings))
-
-
-def named_rule(rule: Rule) -> tuple[str, dict[str, Any]]:
-    return _named("rule", rule, rules)
+    values = dataclasses.asdict(settings)
+    if "betas" in values:  # The library has a field for each.
+        values["beta1"], values["beta2"] = values["betas"]
+    return name, values
 
 
 def settings_from(home: ModuleType, name: str, values: dict[str, Any]) -> Any:
     """The inverse of `_named`."""
-    return getattr(home, name)(**python_fields(values))
+    fields = dict(values)
+    if "beta1" in fields:
+        fields["betas"] = fields.pop("beta1"), fields.pop("beta2")
+    return getattr(home, name)(**fields)
 
 
 def whole(name: str, value: Any) -> int:
@@ -98,17 +97,22 @@ def native_options(
     dtype: str = "float32",
 ) -> _native.TableOptions:
     """The options for a new table."""
-    if rule is not None:
-        _native.check_first_rule(*named_rule(rule))
+    if named_rule := None if rule is None else _named("rule", rule, rules):
+        _native.check_first_rule(*named_rule)
     return _native.TableOptions(
-        None if rule is None else named_rule(rule),
-        _named("init", initializers.Normal() if init is None else init, initializers),
+        named_rule,
+        _named("init", Normal() if init is None else init, initializers),
         operator.index(seed) % 2**64,
         whole("min_count", min_count),
         admit_probability,
         None if max_rows is None else whole("max_rows", max_rows),
         row_type(dtype),
     )
+
+
+def may_refuse_keys(options: _native.TableOptions) -> bool:
+    """Whether a key that has been pulled may be without a row."""
+    return options.min_count > 1 or options.admit_probability < 1 or bool(options.max_rows)
 
 
 def native_changes(
@@ -161,6 +165,13 @@ def _holds_foreign_arrays(values: Any) -> bool:
     return hasattr(values, "__dlpack__") and not isinstance(values, np.ndarray)
 
 
+def lacks_storage(tensor: Any) -> bool:
+    """Whether some elements of a strided PyTorch tensor lie beyond the end of its storage."""
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    last = tensor.storage_offset() + sum((size - 1) * stride for size, stride in steps)
+    return bool(tensor.numel() and tensor.untyped_storage().nbytes() < (last + 1) * tensor.itemsize)
+
+
 def _as_array(name: str, values: Any) -> NDArray[Any]:
     """`np.asarray`, made safe for other libraries' arrays without importing those libraries."""
     if isinstance(values, np.ndarray):
@@ -171,12 +182,9 @@ def _as_array(name: str, values: Any) -> NDArray[Any]:
         values = keeping_nulls(values)
         return _from_dlpack(values) if hasattr(values, "__dlpack__") else np.asarray(values)
     tensor = values.detach()
-    if str(tensor.layout) == "torch.strided" and not tensor.is_nested:
-        steps = zip(tensor.shape, tensor.stride(), strict=True)
-        last = tensor.storage_offset() + sum((size - 1) * stride for size, stride in steps)
-        # PyTorch would hand NumPy a pointer into memory that is no longer there.
-        if tensor.numel() and tensor.untyped_storage().nbytes() <= last * tensor.itemsize:
-            raise TypeError(f"{name} is a tensor whose storage has been freed or shrunk")
+    # PyTorch would hand NumPy a pointer into memory that is no longer there.
+    if str(tensor.layout) == "torch.strided" and not tensor.is_nested and lacks_storage(tensor):
+        raise TypeError(f"{name} is a tensor whose storage has been freed or shrunk")
     is_narrow = tensor.is_floating_point() and tensor.itemsize < 4
     return np.asarray((tensor.float() if is_narrow else tensor).resolve_neg().cpu())
 
@@ -192,9 +200,8 @@ def as_keys(keys: Any) -> NDArray[np.int64]:
             for key in items.flat:
                 if not -(2**63) <= key < 2**64:
                     raise ValueError(f"keys must fit in 64 bits, got {key}")
-            array = np.array([int(key) % 2**64 for key in items.flat], np.uint64).reshape(
-                items.shape
-            )
+            unsigned = [int(key) % 2**64 for key in items.flat]
+            array = np.array(unsigned, np.uint64).reshape(items.shape)
     if array.dtype.kind not in "iu":
         raise TypeError(f"keys must be integers, got {array.dtype}")
     if array.dtype == np.uint64:

@@ -76,9 +76,8 @@ def inspect(path: Path, **paddle_options: Any) -> None:
         raise ValueError(f"{path}: the folder is empty")
     table = _read(path, **paddle_options)
     kind = "Stepwell checkpoint" if _is_checkpoint(path) else "Paddle text"
-    for name, value in (
-        {"format": kind, "dim": table.dim} | table._settings() | table.stats()
-    ).items():
+    settings = {"format": kind, "dim": table.dim} | table._settings()
+    for name, value in (settings | table.stats()).items():
         print(f"{name}: {value}")
 
 

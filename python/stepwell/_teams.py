@@ -1,7 +1,5 @@
 """Sorts a module's tables into teams, so that a pass makes one call for each kind of table."""
 
-from __future__ import annotations
-
 import weakref
 from collections.abc import Sequence
 from typing import Any

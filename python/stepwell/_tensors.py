@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from stepwell import _native, _torch_private
+from stepwell._table_arguments import lacks_storage
 
 # The attribute that makes a parameter the handle of a table. bindings/torch/reader.cpp uses it.
 LINK = "_stepwell_link"
@@ -56,14 +57,6 @@ def own_part(whole: Tensor, param: Any) -> Tensor:
     return part
 
 
-def _lacks_storage(tensor: Tensor) -> bool:
-    last = sum(
-        (size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
-    )
-    needed = (tensor.storage_offset() + last + 1) * tensor.element_size()
-    return tensor.numel() > 0 and tensor.untyped_storage().nbytes() < needed
-
-
 def _stored_parts(tensor: Tensor) -> tuple[Tensor, ...]:
     """The strided tensors that hold its data."""
     if tensor.is_sparse:
@@ -85,7 +78,7 @@ def why_unreadable(tensor: Tensor) -> str | None:
         return "is a meta tensor, which has no values"
     if tensor.is_nested or tensor.is_quantized:
         return f"is a {'nested' if tensor.is_nested else 'quantized'} tensor"
-    if any(map(_lacks_storage, _stored_parts(tensor))):
+    if any(map(lacks_storage, _stored_parts(tensor))):
         return "has had its storage freed or shrunk"
     return None
 

@@ -52,6 +52,5 @@ def compare(ours: Step, other: Step, seconds: float) -> Comparison:
 def comparison_of(our_times: Sequence[float], other_times: Sequence[float]) -> Comparison:
     ratios = [theirs / own for own, theirs in zip(our_times, other_times, strict=True)]
     low, ratio, high = statistics.quantiles(ratios, n=4)
-    return Comparison(
-        1e3 * statistics.median(our_times), 1e3 * statistics.median(other_times), low, ratio, high
-    )
+    ours, other = (1e3 * statistics.median(times) for times in (our_times, other_times))
+    return Comparison(ours, other, low, ratio, high)

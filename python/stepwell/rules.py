@@ -9,9 +9,11 @@ Each class is a frozen dataclass that mirrors a struct of include/stepwell/rules
 
 from dataclasses import dataclass
 
-from stepwell._settings import Rule
-
 __all__ = ["FTRL", "SGD", "Adagrad", "Adam", "AdamW", "Lion", "RMSprop", "Sum"]
+
+
+class Rule:
+    """The base of the classes below."""
 
 
 @dataclass(frozen=True)
@@ -38,14 +40,10 @@ class Adam(Rule):
 
 
 @dataclass(frozen=True)
-class AdamW(Rule):
-    lr: float = 1e-3
-    betas: tuple[float, float] = (0.9, 0.999)
-    eps: float = 1e-8
+class AdamW(Adam):
+    """Adam, with the decay taken out of the gradient."""
+
     weight_decay: float = 1e-2
-    amsgrad: bool = False
-    maximize: bool = False
-    rowwise: bool = False
 
 
 @dataclass(frozen=True)

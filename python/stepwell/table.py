@@ -13,10 +13,10 @@ from numpy.typing import ArrayLike, NDArray
 from stepwell import _native
 from stepwell import init as initializers
 from stepwell._paddle_parts import unzipped
-from stepwell._rows import LocalTeam, Rows
-from stepwell._settings import Rule
+from stepwell._rows import Floats, Keys, LocalTeam, TrainableRows
 from stepwell._signals import interruptibly
 from stepwell._table_arguments import (
+    Duplicates,
     Initializer,
     Options,
     as_factors,
@@ -28,6 +28,7 @@ from stepwell._table_arguments import (
     type_name,
     whole,
 )
+from stepwell.rules import Rule
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -39,7 +40,7 @@ Progress = Callable[[float], None]
 ExportType = Literal["float32", "float16", "bfloat16", "int8"]
 
 
-class Table(Rows):
+class Table(TrainableRows):
     """Holds a row of `dim` floats for any 64-bit key, and updates it in place.
 
     Args:
@@ -94,20 +95,7 @@ class Table(Rows):
         table._native = native
         return table
 
-    def pull(self, keys: ArrayLike) -> NDArray[np.float32]:
-        """The read for training: counts the keys, admits those that qualify, and returns rows.
-
-        A key that is not admitted yet gives zeros.
-        """
-        return self._read(keys, counts=True)
-
-    def push(
-        self,
-        keys: ArrayLike,
-        grads: ArrayLike,
-        *,
-        duplicates: Literal["sum", "mean", "sequential"] = "sum",
-    ) -> None:
+    def push(self, keys: ArrayLike, grads: ArrayLike, *, duplicates: Duplicates = "sum") -> None:
         """Updates each key's row by the rule. Gradients of keys with no row are dropped.
 
         The gradients of a key that occurs more than once are added up, averaged, or applied one
@@ -159,31 +147,15 @@ class Table(Rows):
         """
         self._native.configure(native_changes(max_rows, min_count, admit_probability))
 
-    def reset_state(self, rule: Rule | None = None) -> None:
-        """Drops the optimizer's state of all rows, so that `rule` or any optimizer may follow.
-
-        Weights, counts, ages and the rows' factors stay. The next save is a full one.
-        """
-        _native.prepare_reset(self._native, native_options(rule)).apply()
-
     def set_row_lr(self, keys: ArrayLike, factors: ArrayLike) -> None:
         """Sets the factor that multiplies `lr` for these rows: one number, or one for each key."""
         keys = as_keys(keys)
         self._native.set_row_lr(keys, as_factors(factors, keys.shape))
 
-    @property
-    def lr(self) -> float:
-        """The rule's learning rate, which may be assigned between pushes."""
-        return self._native.lr()
-
-    @lr.setter
-    def lr(self, value: float) -> None:
-        self._native.set_lr(value)
-
     def __len__(self) -> int:
         return self.stats()["rows"]
 
-    def keys(self) -> NDArray[np.int64]:
+    def keys(self) -> Keys:
         """The keys that have a row, ascending. It scans the table.
 
         `.view(np.uint64)` makes them unsigned.
@@ -204,7 +176,7 @@ class Table(Rows):
         _native.counts(self._native, keys, counts := np.empty(keys.shape, np.int64))
         return counts
 
-    def items(self, batch: int = 65536) -> Iterator[tuple[NDArray[np.int64], NDArray[np.float32]]]:
+    def items(self, batch: int = 65536) -> Iterator[tuple[Keys, Floats]]:
         """Yields copies of all keys and their rows, at most `batch` at a time, in any order.
 
         The table may change meanwhile. Each batch is from one moment, no key comes twice, and

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from stepwell import _native, _torch_private
 from stepwell._tensors import is_dtensor, local, readable
+from stepwell.optim._checkpoint import Deferred
 
 _BUFFER_BYTES = 2**20
 
@@ -55,14 +56,9 @@ def _chunks(tensor: Tensor) -> Iterator[Bytes]:
         yield _bytes_of(buffer[: part.numel()].view(part.shape).copy_(readable("a tensor", part)))
 
 
-def add_tensor(
-    contents: _native.CheckpointContents,
-    label: str,
-    like: Tensor,
-    dtype: torch.dtype,
-    make: Callable[[], Tensor],
-) -> None:
-    """`make` gives the tensor when it is written. It has the shape and the ranks of `like`."""
+def add_tensor(contents: _native.CheckpointContents, label: str, tensor: Deferred) -> None:
+    """The tensor is made when it is written. It has the shape and the ranks of its `like`."""
+    like, dtype = tensor.like, tensor.dtype
     name = f"checkpoint.save: {label}"
     if torch.nn.parameter.is_lazy(like):
         raise ValueError(f"{name} has no values until its lazy module has been called")
@@ -73,7 +69,7 @@ def add_tensor(
     mesh = getattr(like, "device_mesh", None)
     ranks = [] if mesh is None else mesh.mesh.flatten().tolist()
     form = name_of_dtype(dtype), dtype.itemsize, like.shape, _block_of(like)
-    contents.add_tensor(label, *form, ranks, lambda: _chunks(local(make()).detach()))
+    contents.add_tensor(label, *form, ranks, lambda: _chunks(local(tensor.make()).detach()))
 
 
 def read_tensor(

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from stepwell import _native
-from stepwell.checkpoint._manifest import FILES, manifest_of, name_of_table, no_checkpoint, of_rank
+from stepwell.checkpoint._manifest import FILES, name_of_table, no_checkpoint, of_rank
 from stepwell.table import Progress, Table
 
 
@@ -23,7 +23,7 @@ def describe(path: Path, progress: Progress) -> Iterator[tuple[str, object]]:
     if not _native.checkpoint_exists(path):
         raise no_checkpoint(path)
     with contextlib.closing(_native.ModelReader(path, 0)) as reader:
-        manifest, folder = manifest_of(reader), reader.path().absolute().parent
+        manifest, folder = json.loads(reader.manifest()), reader.path().absolute().parent
         tables = manifest["tables"]
 
         def stage(number: int) -> Progress:
@@ -37,10 +37,8 @@ def describe(path: Path, progress: Progress) -> Iterator[tuple[str, object]]:
         yield "bytes", sum(manifest["files"].values())
         yield "elements of weights and buffers", sum(math.prod(t[0]["shape"]) for t in dense if t)
         for optimizer in of_rank(manifest["states"], 0)["optimizers"]:
-            groups = (
-                f"{g['rule']!r} for {len(g['params'])} parameters" for g in optimizer["groups"]
-            )
-            yield "optimizer", ", ".join(groups)
+            sizes = ((group["rule"], len(group["params"])) for group in optimizer["groups"])
+            yield "optimizer", ", ".join(f"{rule!r} for {n} parameters" for rule, n in sizes)
         for index, saved in enumerate(tables):
             table = Table._wrap(reader.read_table(index, None, 0, 1, stage(1 + index)))
             name, where = name_of_table(saved["names"]), folder / FILES / saved["manifest"]

@@ -1,6 +1,7 @@
 """`load`: all ranks read and check all that they need, and only then change their models."""
 
 import contextlib
+import json
 import weakref
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,13 +13,13 @@ from torch.nn import Module
 
 from stepwell import _native, table
 from stepwell._table_arguments import row_type
-from stepwell.checkpoint import _blocks, _values
+from stepwell.checkpoint import _blocks
 from stepwell.checkpoint._job import Job
-from stepwell.checkpoint._manifest import manifest_of, no_checkpoint
-from stepwell.checkpoint._match import Match
+from stepwell.checkpoint._manifest import no_checkpoint
+from stepwell.checkpoint._match import Match, skip_matching
 from stepwell.checkpoint._model import LiveModel
 from stepwell.checkpoint._optimizers import Optimizers, live_optimizers
-from stepwell.checkpoint._skip import skip_matching
+from stepwell.checkpoint._values import DTYPES, Encoded, MalformedError, decode
 
 _CALL = "checkpoint.load"
 
@@ -87,7 +88,7 @@ class _Load:
         # Optimizers and hooks may still refuse, so all but the last step can be undone.
         with contextlib.ExitStack() as undo:
             if any(job.on_each_rank(self._model.may_fail_half_way)):
-                job.on_each_rank(lambda: self._prepare_undo(undo))
+                job.on_each_rank(lambda: self._model.prepare_undo(undo))
             job.on_each_rank(lambda: self._load_optimizers(undo))
             job.on_each_rank(lambda: self._model.load_values(self._values))
             undo.pop_all()
@@ -101,7 +102,7 @@ class _Load:
             return None
         self._reader = _native.ModelReader(path, self._job.rank)
         cleanup.callback(self._reader.close)
-        self._path, self._manifest = self._reader.path(), manifest_of(self._reader)
+        self._path, self._manifest = self._reader.path(), json.loads(self._reader.manifest())
         return tuple(header["file"] for header in self._manifest["headers"][:1])
 
     def _read(self, model: Module, given: Optimizers) -> None:
@@ -117,41 +118,35 @@ class _Load:
             with torch.no_grad():
                 self._values = self._read_values()
                 self._model.check_features(self._values)
-                self._states = [
-                    live.decode(state, self._decode)
-                    for live, state in zip(self._optimizers, states, strict=True)
-                ]
+                pairs = zip(self._optimizers, states, strict=True)
+                self._states = [live.decode(state, self._decode) for live, state in pairs]
                 self._extra = self._decode(saved.extra, None, saved.extra_rank)
-        except _values.MalformedError as error:
+        except MalformedError as error:
             raise ValueError(f"{self._path}: it is damaged: {error}") from None
         table_bytes = sum(size for name, size in files.items() if name.startswith("part-"))
         self._tables = []
         for live, place in zip(self._model.tables, places, strict=True):
             shard, shards = live.rows._shard or (0, 1)
-            dtype, progress = (
-                row_type(live.rows.dtype),
-                job.stage(table_bytes // ranks // len(places)),
-            )
+            dtype = row_type(live.rows.dtype)
+            progress = job.stage(table_bytes // ranks // len(places))
             self._tables.append(self._reader.read_table(place, dtype, shard, shards, progress))
         self._model.warn_of_replaced_settings(self._tables)
         job.report(1)
 
-    def _decode(
-        self, encoded: _values.Encoded, like: Tensor | None, rank: int | None = None
-    ) -> Any:
+    def _decode(self, encoded: Encoded, like: Tensor | None, rank: int | None = None) -> Any:
         owner = self._saved.rank if rank is None else rank
 
         def read(label: str) -> Tensor:
             saved = self._saved.tensor(label, owner)
-            if (dtype := _values.DTYPES.get(saved["dtype"])) is None:
-                raise _values.MalformedError(f"a tensor cannot have the type {saved['dtype']!r}")
+            if (dtype := DTYPES.get(saved["dtype"])) is None:
+                raise MalformedError(f"a tensor cannot have the type {saved['dtype']!r}")
 
             def fill(block: _blocks.Block, out: _blocks.Bytes) -> None:
                 self._reader.read(label, owner, block, out, self._job.stage(out.nbytes))
 
             return _blocks.read_tensor(fill, saved["shape"], dtype, like)
 
-        return _values.decode(encoded, read)
+        return decode(encoded, read)
 
     def _read_values(self) -> dict[str, Any]:
         values: dict[str, Any] = {}
@@ -164,13 +159,9 @@ class _Load:
                 continue
             values[name] = tied[id(live)] = value = self._decode(encoded, like)
             if like is not None and like.is_sparse and isinstance(value, Tensor):
-                self._saved.check_form(
-                    name, like, _blocks.name_of_dtype(value.dtype), [*value.shape]
-                )
+                dtype = _blocks.name_of_dtype(value.dtype)
+                self._saved.check_form(name, like, dtype, list(value.shape))
         return values
-
-    def _prepare_undo(self, undo: contextlib.ExitStack) -> None:
-        undo.callback(self._model.restorer())
 
     def _load_optimizers(self, undo: contextlib.ExitStack) -> None:
         for live in self._optimizers:

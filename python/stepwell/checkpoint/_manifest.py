@@ -1,23 +1,14 @@
 """A checkpoint's manifest, which C++ has read and checked, as parsed JSON. See docs/formats.md."""
 
 import errno
-import json
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from stepwell import _native
-
 FILES = "checkpoint-files"
 
-# The manifest, or an object within it.
+# The manifest without the tensors' pieces, or an object within it.
 Entry = dict[str, Any]
-
-
-def manifest_of(reader: _native.ModelReader) -> Entry:
-    """Without the tensors' pieces."""
-    manifest: Entry = json.loads(reader.manifest())
-    return manifest
 
 
 def no_checkpoint(path: Path) -> FileNotFoundError:

@@ -1,22 +1,20 @@
 """Finds what a checkpoint has for this rank's model, and refuses it if the two differ."""
 
+from collections.abc import Iterable, Sequence
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
+from stepwell._model_names import some_of
 from stepwell._tensors import LINK, local, why_unreadable
 from stepwell.checkpoint._blocks import name_of_dtype
 from stepwell.checkpoint._manifest import Entry, name_of_table, of_rank
 from stepwell.checkpoint._model import LiveModel, LiveTable
 from stepwell.checkpoint._optimizers import LiveOptimizer
 from stepwell.checkpoint._values import MalformedError, label_of
-
-
-def _some(names: set[str]) -> str:
-    more = f" and {len(names) - 3} more" if len(names) > 3 else ""
-    return ", ".join(map(repr, sorted(names)[:3])) + more
 
 
 class Match:
@@ -54,17 +52,14 @@ class Match:
     def check_values(self, model: LiveModel) -> None:
         saved = self.state["model"]
         if missing := model.values.keys() - saved.keys() - model.placeholders:
-            self._refuse(f"it lacks {_some(missing)}")
+            self._refuse(f"it lacks {some_of(sorted(missing))}")
         if unexpected := saved.keys() - model.values.keys():
-            self._refuse(f"the model lacks {_some(unexpected)}")
+            self._refuse(f"the model lacks {some_of(sorted(unexpected))}")
         first_names: dict[int, str] = {}
         for name, live in model.values.items():
             # What get_extra_state() returns is its module's affair, and may change its shape.
-            if (
-                name in saved
-                and isinstance(live, Tensor)
-                and name.rpartition(".")[2] != "_extra_state"
-            ):
+            is_extra_state = name.rpartition(".")[2] == "_extra_state"
+            if name in saved and isinstance(live, Tensor) and not is_extra_state:
                 self._check_tensor(name, live, saved[name])
                 first = first_names.setdefault(id(live), name)
                 if saved[first] != saved[name]:
@@ -125,11 +120,62 @@ class Match:
                     self._refuse(f"it has {name_of_table(saved['names'])}, and the model {name}")
             self._refuse(f"it has no rows for {name}")
         own = of_rank(copies, self.rank)
-        if len(copies) > 1 and not (
-            self._same_ranks and own and set(live.shard_ranks(self._own_rank)) <= set(own["ranks"])
-        ):
+        has_own = own and set(live.shard_ranks(self._own_rank)) <= set(own["ranks"])
+        if len(copies) > 1 and not (self._same_ranks and has_own):
             self._refuse_other_ranks(name)
         own = own or copies[0]
         if own["dim"] != live.rows.dim:
             self._refuse(f"its {name} has dim {own['dim']}, and the model's {live.rows.dim}")
         return own
+
+
+def _joined(names: Iterable[Sequence[str]]) -> list[str]:
+    """A table's names as patterns see them."""
+    return [".".join(filter(None, name)) for name in names]
+
+
+def _matching(patterns: Sequence[str], names: set[str]) -> set[str]:
+    """A module's name stands for all that is in it, and "name.*" also for a module's only table."""
+    if not isinstance(patterns, list | tuple) or not all(isinstance(p, str) for p in patterns):
+        raise TypeError(f"checkpoint.load: skip must be a list of names, got {patterns!r}")
+    skipped: set[str] = set()
+    for pattern in patterns:
+        own = {n for n in names if fnmatchcase(n, pattern) or fnmatchcase(f"{n}.", f"{pattern}.*")}
+        own |= {name for name in names if fnmatchcase(f"{name}.", pattern)}
+        if not own:
+            raise ValueError(
+                f"checkpoint.load: skip has {pattern!r}, which matches nothing in the model or the "
+                f"checkpoint. Their names are like {sorted(names)[:: len(names) // 6 + 1]}. A "
+                "feature that shares a table has no name here"
+            )
+        skipped |= own
+    return skipped
+
+
+def skip_matching(
+    patterns: Sequence[str], saved: Match, model: LiveModel, optimizers: list[LiveOptimizer]
+) -> None:
+    """`load(skip=...)`: takes names out of both sides, before they are matched."""
+    tables = [_joined(table.names) for table in model.tables]
+    all_tables = tables + [_joined(table["names"]) for table in saved.saved_tables]
+    skipped = _matching(patterns, {*model.values, *saved.state["model"]}.union(*all_tables))
+    if not skipped:
+        return
+    tied: dict[int, list[str]] = {}
+    for name, value in model.values.items():
+        if isinstance(value, Tensor):
+            tied.setdefault(id(value), []).append(name)
+    for names in (*tables, *tied.values()):
+        if 0 < len(skipped.intersection(names)) < len(names):
+            raise ValueError(f"checkpoint.load: the model ties {names}, so skip all or none")
+
+    def is_loaded(names: Iterable[Sequence[str]]) -> bool:
+        return not skipped.issuperset(_joined(names))
+
+    model.tables = [table for table in model.tables if is_loaded(table.names)]
+    saved.saved_tables = [table for table in saved.saved_tables if is_loaded(table["names"])]
+    for name in skipped:
+        model.values.pop(name, None)
+        saved.state["model"].pop(name, None)
+    for optimizer in optimizers:
+        optimizer.skipped = skipped

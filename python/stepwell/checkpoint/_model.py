@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import dataclasses
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -121,17 +120,14 @@ class LiveModel:
             is_dense = isinstance(value, Tensor) and value.layout == torch.strided
             if is_dense and (value.is_inference() or 0 in value.stride()):
                 return True
-        overrides = (
-            getattr(type(module), name).__module__
-            for module in self._model.modules()
-            for name in ("load_state_dict", "_load_from_state_dict", "set_extra_state")
-        )
-        return any(map(_torch_private.has_load_hooks, self._model.modules())) or not all(
-            name.startswith(("torch.nn.", "stepwell.")) for name in overrides
-        )
+        modules = list(self._model.modules())
+        methods = ("load_state_dict", "_load_from_state_dict", "set_extra_state")
+        homes = {getattr(type(module), name).__module__ for module in modules for name in methods}
+        has_override = not all(home.startswith(("torch.nn.", "stepwell.")) for home in homes)
+        return has_override or any(map(_torch_private.has_load_hooks, modules))
 
-    def restorer(self) -> Callable[[], None]:
-        """Copies the values, and returns a function that undoes a later `load_values`."""
+    def prepare_undo(self, undo: contextlib.ExitStack) -> None:
+        """Copies the values, and has `undo` bring them back after a later `load_values`."""
 
         def copy_of(value: Any) -> Any:
             if not isinstance(value, Tensor):
@@ -152,7 +148,7 @@ class LiveModel:
                     with contextlib.suppress(RuntimeError):  # It has refused the load too.
                         local(value).copy_(local(old[name]))
 
-        return restore
+        undo.callback(restore)
 
     def load_values(self, values: dict[str, Any]) -> None:
         self._state_dict.update({self._keys[name]: value for name, value in values.items()})

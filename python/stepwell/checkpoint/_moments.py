@@ -3,7 +3,7 @@
 import collections
 import functools
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -14,6 +14,8 @@ from stepwell._native import DType
 from stepwell._tensors import is_dtensor, local, own_part
 from stepwell.checkpoint._template import Template
 from stepwell.optim import _checkpoint, _keys, _state
+
+_Path = tuple[Any, ...]
 
 _GROUP = re.compile(r"(|.*\.)param_groups\.(.+)\.lr")
 _OPTIONAL_SETTINGS = _checkpoint.OPTIONAL_SETTINGS | {"param_names"}
@@ -71,13 +73,11 @@ def _plan_moment(template: Template, owner: str, name: str, own: Any, saved: Any
     if DType.int8 in (have, want):  # Its blocks span the shards, so it is read whole.
         template.read_then(sources, functools.partial(_convert, name, want, tensors))
     else:
-        template.read_into(sources[0], tensors[0])
+        template.planned[sources[0]] = tensors[0]
 
 
-def _plan_entry(
-    template: Template, owner: str, own: Any, saved: Any, add: Callable[..., bool]
-) -> None:
-    """`add(key)` gives the entry a saved value that it lacks, unless it cannot take any."""
+def _plan_entry(template: Template, owner: str, own: Any, saved: Any, path: _Path | None) -> None:
+    """Only an entry that has a `path`, and so is not flattened, can gain the keys that it lacks."""
     saved = {
         key: each
         for key, each in saved.items()
@@ -103,14 +103,16 @@ def _plan_entry(
     # An entry with other keys needs no count, and FSDP1 takes no checksum.
     for key in sorted(saved.keys() - own.keys() - ({"step", _keys.CHECKSUM} if own else set())):
         name = _keys.moment_name(key)
-        if name not in moments and not add(key) and _native.moment_named(name):
+        if name not in moments and path:
+            template.add(f"{owner}.{key}", (*path, key), _WIDE.get(key))
+        elif name not in moments and _native.moment_named(name):
             raise ValueError(
                 f"the checkpoint has {owner}.{key}, which this flattened state dict cannot take; "
                 "build the optimizer with the settings that it was saved with"
             )
 
 
-def _groups(template: Template) -> Iterator[tuple[str, str, tuple[Any, ...] | None]]:
+def _groups(template: Template) -> Iterator[tuple[str, str, _Path | None]]:
     """For each group: its optimizer's prefix, its name there, and unless flattened its path."""
     for match in filter(None, map(_GROUP.fullmatch, list(template.planned))):
         path = template.path_of(match[0])
@@ -131,17 +133,11 @@ def plan(template: Template) -> None:
         names = own[owner].get("params", ()) if path else [group]
         for name in names:
             entry = f"{prefix}state.{name}"
-            if isinstance(name, int):
+            entry_path = path and (*path[:-2], "state", name)
+            if entry_path and isinstance(name, int):
                 _check_is_numbered(prefix, name, saved)
-                assert path is not None
-                template.ensure_entry((*path[:-2], "state", name))
-
-            def add(key: str, name: Any = name, entry: str = entry, path: Any = path) -> bool:
-                if path:
-                    template.add(f"{entry}.{key}", (*path[:-2], "state", name, key), _WIDE.get(key))
-                return bool(path)
-
-            _plan_entry(template, entry, own[entry], saved[entry], add)
+                template.ensure_entry(entry_path)
+            _plan_entry(template, entry, own[entry], saved[entry], entry_path)
 
 
 def _check_is_numbered(prefix: str, number: int, saved: Mapping[str, Any]) -> None:

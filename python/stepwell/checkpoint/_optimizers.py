@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 
 from stepwell._tensors import is_dtensor
 from stepwell.checkpoint._manifest import Entry
-from stepwell.checkpoint._values import Deferred, Encoded, Encoder, MalformedError
+from stepwell.checkpoint._values import Encoded, Encoder, MalformedError
 from stepwell.optim import _checkpoint, _keys
 from stepwell.optim._control import Control, unwrap
 from stepwell.optim._in_backward import SQUARES
@@ -40,16 +40,6 @@ def _has_usual_layout(state_dict: dict[str, Any]) -> bool:
     if not {"state", "param_groups"} <= state_dict.keys():
         return False
     return all(type(key) is int for group in state_dict["param_groups"] for key in group["params"])
-
-
-def _with_deferred(state: Any) -> Any:
-    """One parameter's state, in which the widened moments are left to compute."""
-    if type(state) is not dict:
-        return state
-    return {
-        key: Deferred(v.like, v.dtype, v.make) if isinstance(v, _checkpoint.Widened) else v
-        for key, v in state.items()
-    }
 
 
 class LiveOptimizer:
@@ -98,8 +88,7 @@ class LiveOptimizer:
             groups.append((self._rules[index], self._names[index], settings))
             for key, name in zip(group["params"], self._names[index], strict=True):
                 if key in rest["state"]:
-                    own = _with_deferred(rest["state"].pop(key))
-                    state[name] = encoder.encode(own, f"{where}/{name}")
+                    state[name] = encoder.encode(rest["state"].pop(key), f"{where}/{name}")
         return groups, state, encoder.encode(rest, where)
 
     def _pairs(self, saved: Entry) -> tuple[list[int], list[Entry]]:
@@ -152,7 +141,7 @@ class LiveOptimizer:
             for number, name in zip(keys, self._names[index], strict=True):
                 if name in self.skipped and number in present["state"]:
                     result["state"][number] = {
-                        key: value.make() if isinstance(value, _checkpoint.Widened) else value
+                        key: value.make() if isinstance(value, _checkpoint.Deferred) else value
                         for key, value in present["state"][number].items()
                     }
                 elif name in saved["state"] and name not in self.skipped:

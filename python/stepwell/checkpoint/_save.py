@@ -52,15 +52,13 @@ def _contents_of(
 ) -> _native.CheckpointContents:
     encoder = Encoder()
     values = {name: encoder.encode(value, f"model/{name}") for name, value in model.values.items()}
-    optimizers = [
-        each.encode(encoder, f"optimizer {index}")
-        for index, each in enumerate(live_optimizers(_CALL, given, model.parameter_names))
-    ]
+    live = live_optimizers(_CALL, given, model.parameter_names)
+    optimizers = [each.encode(encoder, f"optimizer {index}") for index, each in enumerate(live)]
     contents = _native.CheckpointContents(values, encoder.encode(extra, "extra"))
     for optimizer in optimizers:
         contents.add_optimizer(*optimizer)
     for label, tensor in encoder.tensors.items():
-        add_tensor(contents, label, tensor.like, tensor.dtype, tensor.make)
+        add_tensor(contents, label, tensor)
     for own in model.tables:
         contents.add_table(own.rows._native, own.names, own.shard_ranks(rank), own.may_be_replica)
     return contents

@@ -64,9 +64,6 @@ class Template:
             self.ensure_entry(path[:-1])
         self._holder(path)[path[-1]] = self.planned[name]
 
-    def read_into(self, name: str, target: Any) -> None:
-        self.planned[name] = target
-
     def read_then(self, names: list[str], use: Callable[[list[Tensor]], None]) -> None:
         """Reads these tensors whole, and frees them once `use` has had them."""
         for name in names:

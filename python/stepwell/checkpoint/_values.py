@@ -6,7 +6,6 @@ one key, its kind. A user's dict is one of these too, so no user's data can pass
 
 import base64
 import collections
-import dataclasses
 import json
 import math
 from collections.abc import Callable, Iterable
@@ -19,6 +18,7 @@ from torch import Tensor
 from stepwell import _native, _torch_private
 from stepwell._tensors import is_dtensor
 from stepwell.checkpoint._blocks import name_of_dtype
+from stepwell.optim._checkpoint import Deferred
 
 # A value as parsed JSON, which names its tensors and does not hold them.
 Encoded = Any
@@ -45,15 +45,6 @@ DTYPES = {
     for dtype in vars(torch).values()
     if isinstance(dtype, torch.dtype) and not str(dtype).startswith(("torch.qint", "torch.quint"))
 }
-
-
-@dataclasses.dataclass
-class Deferred:
-    """Stands for a tensor of `like`'s shape, which `make` computes when it is written."""
-
-    like: Tensor
-    dtype: torch.dtype
-    make: Callable[[], Tensor]
 
 
 class Encoder:
@@ -98,7 +89,7 @@ class Encoder:
             while label in self.tensors:
                 label += f"'{len(self.tensors)}"
             if isinstance(tensor, Tensor):
-                self.tensors[label] = Deferred(tensor, tensor.dtype, lambda: tensor)
+                self.tensors[label] = Deferred(tensor, lambda: tensor, tensor.dtype)
             else:
                 self.tensors[label] = tensor
             self._labels[id(tensor)] = tensor, self._count(label)

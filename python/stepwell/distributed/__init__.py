@@ -10,16 +10,10 @@ if TYPE_CHECKING:
 
 __all__ = ["GeoTable", "ParameterServer", "ShardedTable", "shard"]
 
-_MODULE_OF = {
-    "GeoTable": "_geo",
-    "ParameterServer": "_server",
-    "ShardedTable": "_sharded",
-    "shard": "_sharded",
-}
-
 
 def __getattr__(name: str) -> Any:
     """Imports a name when it is first used: sharding needs PyTorch, and the server needs Ray."""
-    if name not in _MODULE_OF:
+    if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_MODULE_OF[name]}"), name)
+    module = {"GeoTable": "geo", "ParameterServer": "server"}.get(name, "sharded")
+    return getattr(importlib.import_module(f"{__name__}._{module}"), name)

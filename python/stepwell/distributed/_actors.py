@@ -1,7 +1,5 @@
 """The Ray actors of a parameter server: one for each shard, and a ledger that outlives them."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -10,6 +8,7 @@ import ray
 
 from stepwell import _native
 from stepwell._rows import Floats, Keys
+from stepwell._table_arguments import may_refuse_keys
 from stepwell.distributed._changes import ChangeLog
 from stepwell.distributed._protocol import PUSHES, READS, Caller, Callers, Header, Reply
 from stepwell.table import Table
@@ -30,12 +29,8 @@ class Saved(NamedTuple):
     callers: Callers
 
 
-class Restart(NamedTuple):
-    """What a shard needs to restart: a checkpoint, and the settings that were changed by hand."""
-
-    saved: Saved | None
-    rule: NativeRule | None
-    limits: dict[str, Any]
+# What a shard needs to restart: a checkpoint, and the rule and limits that were changed by hand.
+Restart = tuple[Saved | None, NativeRule | None, dict[str, Any]]
 
 
 class Ledger:
@@ -53,7 +48,7 @@ class Ledger:
         return self._starts[index] - 1
 
     def restart(self, index: int) -> Restart:
-        return Restart(self._saved[index], self._rule, self._limits)
+        return self._saved[index], self._rule, self._limits
 
     def record_save(self, saved: list[Saved | None]) -> None:
         self._saved = saved
@@ -67,7 +62,7 @@ class Ledger:
 
 def require_every_key(options: _native.TableOptions) -> None:
     """Raises if a server with these options cannot serve geo workers."""
-    if options.min_count > 1 or options.admit_probability < 1 or options.max_rows:
+    if may_refuse_keys(options):
         raise ValueError(
             "GeoTable: the server must keep every key, with no min_count, admit_probability "
             "or max_rows, as the copies could not agree on which have a row"
@@ -99,12 +94,11 @@ class Shard:
                 self._rows = _native.make_shard(source.dim, source._native.options(), shard)
         except Exception as error:
             lost = RuntimeError(f"shard {index} has restarted, and its rows are lost: {error}")
-            self._failure = (
-                lost if ray.get_runtime_context().was_current_actor_reconstructed else error
-            )
+            has_restarted = ray.get_runtime_context().was_current_actor_reconstructed
+            self._failure = lost if has_restarted else error
 
     def _reload(self, shard: _native.Shard, ask_ledger: Callable[[], Restart]) -> None:
-        saved = ask_ledger().saved
+        saved, _, _ = ask_ledger()
         while saved is not None:
             path = saved.path
             self._rows = _native.load_shard(path, shard)

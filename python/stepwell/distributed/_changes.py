@@ -1,7 +1,5 @@
 """Finds the rows that have changed, which are the ones that geo mode has to send."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from stepwell import _native

@@ -1,7 +1,5 @@
 """The caller's end of the protocol in _protocol.py: its queue of messages to a server's shards."""
 
-from __future__ import annotations
-
 import collections
 import contextlib
 import dataclasses
@@ -42,9 +40,6 @@ class Message:
     results: dict[int, Any] = dataclasses.field(default_factory=dict)
     refusal: Exception | None = None
 
-    def is_answered(self) -> bool:
-        return len(self.results) == len(self.arguments)
-
 
 class Channel:
     """Keeps each message until every shard has answered it. Any thread may call any method.
@@ -73,7 +68,8 @@ class Channel:
     def post(self, message: Message) -> None:
         """Queues a message, unless that was done before, and sends it without waiting."""
         with self.lock:
-            if not message.is_answered() and message not in self._in_flight:
+            is_answered = len(message.results) == len(self.actors)
+            if not is_answered and message not in self._in_flight:
                 message.number = next(self._numbers)
                 self._in_flight.append(message)
             with contextlib.suppress(Exception):  # It is queued, so wait() retries, and raises.

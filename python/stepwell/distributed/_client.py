@@ -1,7 +1,5 @@
 """The part of a `ParameterServer` that modules and optimizers use: forward passes and steps."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import threading
@@ -10,7 +8,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from stepwell import _native
-from stepwell._rows import Floats, Keys, Records, Rows
+from stepwell._rows import Floats, Keys, Records, TrainableRows
 from stepwell.distributed._actors import NativeRule
 from stepwell.distributed._channel import Arguments, Channel, Message
 from stepwell.table import Table
@@ -37,7 +35,7 @@ class _Step:
     push: Message | None = None
 
 
-class ServerClient(Rows):
+class ServerClient(TrainableRows):
     """One process's access to the shards of a parameter server. A pickled copy is a new caller.
 
     Here `_native` is the twin: a table with the server's settings and no rows. It refuses bad
@@ -116,9 +114,9 @@ class ServerClient(Rows):
             return any(size > share for size, share in zip(distinct_keys, shares, strict=True))
 
         # Our settings may be out of date, so the shards' have the last word.
-        if overflows(self._native.options()) and overflows(
-            current := self._current_twin()._native.options()
-        ):
+        if not overflows(self._native.options()):
+            return
+        if overflows(current := self._current_twin()._native.options()):
             raise ValueError(
                 f"ParameterServer: this call needs {distinct_keys} rows at once on the shards, "
                 f"but each has only its share of max_rows={current.max_rows}"

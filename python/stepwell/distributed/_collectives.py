@@ -16,7 +16,6 @@ from numpy.typing import NDArray
 
 from stepwell import _native
 from stepwell._process_groups import device_of
-from stepwell.distributed._failures import Failure, OutOfStepError
 
 _Result = TypeVar("_Result")
 
@@ -26,6 +25,40 @@ _NO_NUMBERS = (0, 0, 0, 0)
 
 # By group name: whether this rank is between two messages that belong together.
 _is_busy: dict[str, bool] = {}
+
+
+class OutOfStepError(RuntimeError):
+    """The ranks are in different calls."""
+
+
+# These stand for another rank's error.
+# Each is a RuntimeError, and also of the original's kind, so that one `except` serves all ranks.
+
+
+class RemoteValueError(ValueError, RuntimeError):
+    pass
+
+
+class RemoteTypeError(TypeError, RuntimeError):
+    pass
+
+
+class RemoteOSError(OSError, RuntimeError):
+    pass
+
+
+class RemoteMemoryError(MemoryError, RuntimeError):
+    pass
+
+
+_KINDS = (RemoteValueError, RemoteTypeError, RemoteOSError, RemoteMemoryError)
+
+
+def _describe(error: BaseException) -> tuple[type[Exception], str, int | None]:
+    """Its kind, text and errno. These can always be pickled, which the error itself may not be."""
+    kind = next((kind for kind in _KINDS if isinstance(error, kind.__bases__[0])), RuntimeError)
+    errno = error.errno if isinstance(error, OSError) else None
+    return kind, str(error) or type(error).__name__, errno
 
 
 def all_to_all(
@@ -72,12 +105,16 @@ def raise_on_all_ranks(group: dist.ProcessGroup, error: BaseException | None) ->
     """All ranks call this once they know that some rank has failed, each with its own error."""
     if isinstance(error, _native.Interrupted):  # A real error elsewhere takes precedence.
         error = None
-    failures = _gather(group, None if error is None else Failure.of(error))
+    failures = _gather(group, None if error is None else _describe(error))
     if error is not None:
         raise error
     for rank, failure in enumerate(failures):
         if failure:
-            raise failure.as_error(rank)
+            kind, text, errno = failure
+            remote = kind(f"rank {rank} failed: {text}")
+            if isinstance(remote, OSError):
+                remote.errno = errno
+            raise remote
     raise _native.Interrupted
 
 

@@ -5,8 +5,6 @@ message says so in its header, and one that fails as a shard says so in place of
 makes its pull only after it has received every other shard's rows.
 """
 
-from __future__ import annotations
-
 import itertools
 from typing import NamedTuple
 
@@ -33,15 +31,9 @@ class Pull(NamedTuple):
     incoming: list[int]  # The floats of its answer to each rank.
 
 
-class _Buffers(NamedTuple):
+def _buffers(words: int, floats: int) -> tuple[NDArray[np.int32], Floats]:
     """Room for the requests that a shard receives, and for the answers that it sends back."""
-
-    words: NDArray[np.int32]
-    rows: Floats
-
-    @staticmethod
-    def make(words: int, floats: int) -> _Buffers:
-        return _Buffers(np.empty(words, np.int32), np.empty(floats, np.float32))
+    return np.empty(words, np.int32), np.empty(floats, np.float32)
 
 
 def starts_of(sizes: list[int]) -> list[int]:
@@ -69,7 +61,7 @@ class Forward:
             # What arrives is a guess, but memory that stays untouched costs nothing.
             largest = max(*own_words, *own_floats)
             room = 2 * max(ranks * largest, self._last_bound, _MIN_BUFFER_SIZE)
-            buffers = _Buffers.make(room, room)
+            requests, rows = _buffers(room, room)
         except Exception as error:
             fail_call(group, error)
 
@@ -79,10 +71,15 @@ class Forward:
         words, floats, bounds, rooms = map(list, zip(*headers, strict=True))
         self._last_bound = sum(bounds)
         if self._last_bound > min(rooms):
-            buffers = self._agree_on_buffers(sum(words), sum(floats))
+            # This pass may outgrow some rank's guess. That takes one more message.
+            try:
+                requests, rows = _buffers(sum(words), sum(floats))
+            except MemoryError as error:
+                fail_call(group, error)
+            open_call(group, f"a forward pass of {self._name}")
 
-        requests = all_to_all(group, request.words, own_words, words, buffers.words[: sum(words)])
-        rows, failure, pull = buffers.rows[: sum(floats)], None, None
+        requests = all_to_all(group, request.words, own_words, words, requests[: sum(words)])
+        rows, failure, pull = rows[: sum(floats)], None, None
         try:
             answered = _native.read_requests(requests, [shard.dim() for shard in shards], ticket)
             if counts:
@@ -101,12 +98,3 @@ class Forward:
             pull.apply()
         request.finish(returned, out)
         return Pull(ticket, request, answered, floats)
-
-    def _agree_on_buffers(self, words: int, floats: int) -> _Buffers:
-        """For a pass that may outgrow some rank's guess. It takes one more message."""
-        try:
-            buffers = _Buffers.make(words, floats)
-        except MemoryError as error:
-            fail_call(self._group, error)
-        open_call(self._group, f"a forward pass of {self._name}")
-        return buffers

@@ -1,24 +1,20 @@
 """`GeoTable`: each worker trains a whole copy of a table, and now and then shares its changes."""
 
-from __future__ import annotations
-
 import dataclasses
 import itertools
-from typing import TYPE_CHECKING, Any, Literal, NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from stepwell import _native, rules
-from stepwell._rows import Floats, Keys, Records, Rows
-from stepwell._settings import Rule
-from stepwell._table_arguments import as_keys, whole
+from stepwell._rows import Floats, Keys, Records, TrainableRows
+from stepwell._table_arguments import Duplicates, as_keys, whole
 from stepwell.distributed._actors import Cursor, require_every_key
 from stepwell.distributed._channel import Channel, Message
+from stepwell.distributed._server import ParameterServer
+from stepwell.rules import Rule
 from stepwell.table import Table
-
-if TYPE_CHECKING:
-    from stepwell.distributed._server import ParameterServer
 
 
 @dataclasses.dataclass
@@ -30,7 +26,7 @@ class _Round:
     message: Message | None = None
 
 
-class GeoTable(Rows):
+class GeoTable(TrainableRows):
     """One worker's copy of a server's table, which it trains without waiting for anyone.
 
     After every `every` pushes or optimizer steps, it sends its changes, divided by `workers`, and
@@ -72,17 +68,7 @@ class GeoTable(Rows):
         self._failure: Exception | None = None  # Of the last automatic sync, until it is raised.
         self.sync()
 
-    def pull(self, keys: ArrayLike) -> Floats:
-        """As `Table.pull`, on this copy."""
-        return self._read(keys, counts=True)
-
-    def push(
-        self,
-        keys: ArrayLike,
-        grads: ArrayLike,
-        *,
-        duplicates: Literal["sum", "mean", "sequential"] = "sum",
-    ) -> None:
+    def push(self, keys: ArrayLike, grads: ArrayLike, *, duplicates: Duplicates = "sum") -> None:
         """As `Table.push`, on this copy. It syncs if that is due."""
         keys = as_keys(keys)
         self._raise_failure()
@@ -94,19 +80,6 @@ class GeoTable(Rows):
             self._round.updates.pop()
             raise
         self._sync_if_due()
-
-    def reset_state(self, rule: Rule | None = None) -> None:
-        """As `Table.reset_state`, on this copy."""
-        Table._wrap(self._native).reset_state(rule)
-
-    @property
-    def lr(self) -> float:
-        """This copy's learning rate."""
-        return self._native.lr()
-
-    @lr.setter
-    def lr(self, value: float) -> None:
-        Table._wrap(self._native).lr = value
 
     def sync(self) -> None:
         """Sends this copy's changes and fetches the others'. Call it before the worker ends.

@@ -105,9 +105,8 @@ def _pack(team: Outgoing, ranks: int) -> list[tuple[Any, ...]]:
     """For each table: its keys and their sums rank by rank, their numbers, and those dropped."""
     if team.records:
         return list(_native.pack_gradients(team.records, ranks, 1 / ranks))
-    return [
-        (np.empty(0, np.int64), np.empty((0, d), np.float32), [0] * ranks, 0) for d in team.dims
-    ]
+    no_keys = np.empty(0, np.int64)
+    return [(no_keys, np.empty((0, dim), np.float32), [0] * ranks, 0) for dim in team.dims]
 
 
 def send_with_keys(

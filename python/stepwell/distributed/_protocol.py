@@ -9,8 +9,6 @@ that and the last message that it ran, the shard knows which number it expects:
     higher      it has overtaken another; the shard answers None, and the caller sends it again
 """
 
-from __future__ import annotations
-
 import collections
 from typing import Any, NamedTuple
 

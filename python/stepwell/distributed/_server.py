@@ -7,17 +7,17 @@ import os
 import uuid
 import warnings
 from types import EllipsisType
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import ray
 from numpy.typing import ArrayLike, NDArray
 
 from stepwell import _native
-from stepwell._rows import Floats, Keys
-from stepwell._settings import Rule
+from stepwell._rows import LIMITS, Keys
 from stepwell._signals import interruptibly
 from stepwell._table_arguments import (
+    Duplicates,
     Options,
     as_floats,
     as_keys,
@@ -30,6 +30,7 @@ from stepwell.distributed._actors import Ledger, Saved, Shard
 from stepwell.distributed._channel import Channel, Message
 from stepwell.distributed._client import ServerClient, push_message
 from stepwell.distributed._protocol import Callers
+from stepwell.rules import Rule
 from stepwell.table import ExportType, Path, Table
 
 if TYPE_CHECKING:
@@ -93,9 +94,8 @@ class ParameterServer(ServerClient):
         if min(shards, whole("max_in_flight", max_in_flight)) < 1:
             raise ValueError("ParameterServer: shards and max_in_flight must be at least 1")
         remote: Any = ray.remote
-        here = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(
-            ray.get_runtime_context().get_node_id(), soft=False
-        )
+        node = ray.get_runtime_context().get_node_id()
+        here = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(node, soft=False)
         # Shards find the ledger by name: a handle among their arguments would make a restart
         # depend on Ray's object store.
         name = f"stepwell-{uuid.uuid4().hex}"
@@ -107,17 +107,7 @@ class ParameterServer(ServerClient):
         self._connect(ledger, Channel(actors), max_in_flight)
         self._channel.ask("read", "dim")  # Raises what kept a shard from starting.
 
-    def pull(self, keys: ArrayLike) -> Floats:
-        """As `Table.pull`."""
-        return self._read(keys, counts=True)
-
-    def push(
-        self,
-        keys: ArrayLike,
-        grads: ArrayLike,
-        *,
-        duplicates: Literal["sum", "mean", "sequential"] = "sum",
-    ) -> None:
+    def push(self, keys: ArrayLike, grads: ArrayLike, *, duplicates: Duplicates = "sum") -> None:
         """As `Table.push`, but returns without waiting. A later call raises a shard's error."""
         keys = as_keys(keys)
         grads = as_floats("grads", grads, (*keys.shape, self.dim))
@@ -163,12 +153,8 @@ class ParameterServer(ServerClient):
         admit_probability: float | EllipsisType = ...,
     ) -> None:
         """As `Table.configure`, for all workers. A shard that restarts keeps the new settings."""
-        given = {
-            "max_rows": max_rows,
-            "min_count": min_count,
-            "admit_probability": admit_probability,
-        }
-        limits: dict[str, Any] = {name: value for name, value in given.items() if value is not ...}
+        given = zip(LIMITS, (min_count, admit_probability, max_rows), strict=True)
+        limits: dict[str, Any] = {name: value for name, value in given if value is not ...}
         shard = _native.Shard(0, self._shards)  # An empty shard refuses what the real ones would.
         Table._wrap(_native.make_shard(self.dim, self._native.options(), shard)).configure(**limits)
         self.flush()

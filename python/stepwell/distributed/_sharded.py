@@ -18,7 +18,6 @@ from numpy.typing import ArrayLike, NDArray
 
 from stepwell import _native, _torch_private
 from stepwell._rows import Floats, Keys, Rows
-from stepwell._settings import Rule
 from stepwell._signals import interruptibly
 from stepwell._table_arguments import (
     as_floats,
@@ -32,6 +31,7 @@ from stepwell._table_arguments import (
 from stepwell.distributed._collectives import on_all_ranks
 from stepwell.distributed._sharded_team import ShardedTeam
 from stepwell.nn._module import TableModule
+from stepwell.rules import Rule
 from stepwell.table import ExportType, Path, Table
 
 _Group = dist.ProcessGroup
@@ -218,10 +218,8 @@ class ShardedTable(Rows):
             states = self._on_all_ranks("save", lambda: _native.save_state(native))
             (plan,) = self._on_all_ranks("save", lock_folder)[0]
             reports = self._on_all_ranks("save", lambda: _native.write_shard(native, path, *plan))
-            (checksum,) = self._on_all_ranks("save", lambda: [w.commit(reports) for w in writers])[
-                0
-            ]
-        _native.confirm_save(native, reports[rank], checksum)
+            committed = self._on_all_ranks("save", lambda: [w.commit(reports) for w in writers])
+        _native.confirm_save(native, reports[rank], committed[0][0])
 
     def export(self, path: Path, dtype: ExportType | None = None, *, delta: bool = False) -> None:
         """As `Table.export`. All ranks write their rows at once, into a folder that they share."""

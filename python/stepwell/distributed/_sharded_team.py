@@ -23,9 +23,6 @@ class _Member(Protocol):
     _group: dist.ProcessGroup
     _name: str
 
-    @property
-    def dim(self) -> int: ...
-
 
 class ShardedTeam(Team):
     """Remembers the pulls since the last step, whose keys the step need not send again."""
@@ -36,7 +33,7 @@ class ShardedTeam(Team):
         self._tables, self._group = tables, tables[0]._group
         if any(table._group is not self._group for table in tables):
             raise ValueError("the sharded tables of one module must all have one process group")
-        self._dims = [table.dim for table in tables]
+        self._dims = [table._native.dim() for table in tables]
         self._forward = Forward(self._group, ", ".join(table._name for table in tables))
         self._pulls = 0
         self._last_pull: Pull | None = None
@@ -54,9 +51,8 @@ class ShardedTeam(Team):
             exclusively(self._group, functools.partial(fail_call, self._group, error))
 
     def _embed(self, ticket: _native.Ticket, counts: bool, out: Floats) -> None:
-        pull = exclusively(
-            self._group, lambda: self._forward.run(self._natives(), ticket, counts, out)
-        )
+        run = functools.partial(self._forward.run, self._natives(), ticket, counts, out)
+        pull = exclusively(self._group, run)
         if counts:
             self._pulls += 1
             self._last_pull, self._awaits_step = pull, True
@@ -81,9 +77,8 @@ class ShardedTeam(Team):
                 for t, each in own
             ]
             try:
-                incoming = exclusively(
-                    group, functools.partial(_gradients.exchange, group, sent, failure)
-                )
+                send = functools.partial(_gradients.exchange, group, sent, failure)
+                incoming = exclusively(group, send)
             except Exception as error:  # The ranks of the remaining groups must hear of it too.
                 failure = error
                 continue

@@ -1,7 +1,5 @@
 """The one autograd node of a table module's forward pass."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """`EmbeddingBagCollection`. Pickled models refer to it by this file's path."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any

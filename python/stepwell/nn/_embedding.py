@@ -1,19 +1,15 @@
 """`Embedding` and `EmbeddingBag`. Pickled models refer to both by this file's path."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
+from typing_extensions import Unpack
 
 from stepwell._table_arguments import ModuleOptions
 from stepwell.nn import _inputs
 from stepwell.nn._autograd import Batch
 from stepwell.nn._one_table import OneTableModule, without_vocabulary
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
 
 
 class Embedding(OneTableModule):
@@ -120,18 +116,10 @@ class EmbeddingBag(OneTableModule):
         keys = _inputs.to_integers("ids", ids)
         lengths = _inputs.bag_lengths(keys, offsets, self.include_last_offset)
         scales = None if weights is None else _inputs.to_floats("per_sample_weights", weights)
-        if scales is not None and (self.mode != "sum" or scales.shape != keys.shape):
-            raise ValueError(
-                f"per_sample_weights needs mode 'sum' and the ids' shape {list(keys.shape)}, "
-                f"got mode {self.mode!r} and shape {list(scales.shape)}"
-            )
+        if scales is not None:
+            _inputs.check_bag_weights(scales, keys, self.mode)
         layout = self._layout(self.mode == "mean")
-        if not pools:
-            return (
-                layout.group_bags(keys, keys.size, None, None),
-                (keys.size, layout.dim),
-                ids,
-                None,
-            )
         bags = len(keys if lengths is None else lengths)
+        if not pools:  # Each id is a bag of its own.
+            bags, lengths, scales = keys.size, None, None
         return layout.group_bags(keys, bags, lengths, scales), (bags, layout.dim), ids, None

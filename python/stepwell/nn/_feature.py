@@ -1,17 +1,13 @@
 """`Feature`: one input of an `EmbeddingBagCollection`. Pickled models refer to this file's path."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from torch import Tensor
+from typing_extensions import Unpack
 
 from stepwell._table_arguments import ModuleOptions, as_keys, whole
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
 
 
 class Feature:
@@ -43,9 +39,8 @@ class Feature:
     ) -> None:
         if (dim is None) == (table is None):
             raise TypeError("a Feature needs either a dim, or the name of a table to share")
-        if unknown := sorted(
-            options.keys() - ModuleOptions.__annotations__.keys() - {"rule", "dtype"}
-        ):
+        known = {*ModuleOptions.__annotations__, "rule", "dtype"}
+        if unknown := sorted(options.keys() - known):
             raise TypeError(f"Feature got an unexpected keyword argument {unknown[0]!r}")
         if table is not None and (options or lr_scale != 1):
             raise TypeError(
@@ -68,16 +63,12 @@ class Feature:
         self._padding_idx = None if padding_idx is None else int(as_keys(padding_idx))
 
     def __repr__(self) -> str:
-        shown: dict[str, object] = {
-            "table": self._table,
-            "mode": self._mode,
-            "padding_idx": self._padding_idx,
-        }
-        shown["lr_scale"] = None if self._lr_scale == 1 else self._lr_scale
-        settings = [f"{k}={v!r}" for k, v in {**shown, **self._options}.items() if v is not None]
-        return (
-            f"Feature({', '.join(settings if self._dim is None else [str(self._dim), *settings])})"
-        )
+        scale = None if self._lr_scale == 1 else self._lr_scale
+        own = {"table": self._table, "mode": self._mode, "padding_idx": self._padding_idx}
+        shown = {**own, "lr_scale": scale, **self._options}
+        parts = [] if self._dim is None else [str(self._dim)]
+        parts += [f"{name}={value!r}" for name, value in shown.items() if value is not None]
+        return f"Feature({', '.join(parts)})"
 
 
 class Column(NamedTuple):

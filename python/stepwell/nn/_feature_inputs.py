@@ -10,17 +10,10 @@ import torch
 from torch import Tensor
 
 from stepwell import _native
+from stepwell.nn import _inputs
 from stepwell.nn._autograd import Batch
 from stepwell.nn._feature import Column, chosen
-from stepwell.nn._inputs import (
-    as_plain_ids,
-    check_columns,
-    has_tangent,
-    parts_of_feature,
-    split_jagged,
-    to_floats,
-    to_integers,
-)
+from stepwell.nn._inputs import as_plain_ids, to_floats, to_integers
 
 _MOST_SUBSETS = 1024
 
@@ -28,7 +21,7 @@ _MOST_SUBSETS = 1024
 def _needs_gradient(name: str, weights: object) -> bool:
     if not isinstance(weights, Tensor):
         return False
-    if has_tangent(weights):
+    if _inputs.has_tangent(weights):
         raise NotImplementedError(f"the weights of {name} cannot be differentiated in forward mode")
     return weights.requires_grad and torch.is_grad_enabled()
 
@@ -89,15 +82,14 @@ class FeatureInputs:
         missing = [name for name in self._names if name not in names]
         unknown = [name for name in names if name not in self._numbers and not self._ignores_others]
         faults = [f"lacks the features {missing}"] if missing else []
-        faults += (
-            [f"has the unknown features {unknown}, which only= would ignore"] if unknown else []
-        )
+        if unknown:
+            faults.append(f"has the unknown features {unknown}, which only= would ignore")
         if faults:
             raise ValueError(f"the input {', and '.join(faults)}")
 
     def _read_tensor(self, ids: Tensor) -> Batch:
         keys = to_integers("ids", ids)
-        check_columns(keys.shape, self._all)
+        _inputs.check_columns(keys.shape, self._all)
         if self._ignores_others:
             keys = keys.take([*map(list(self._all).index, self._names)], axis=1)
         return self._layout.group_columns(keys), (len(keys), self.dim), ids, None
@@ -116,36 +108,19 @@ class FeatureInputs:
         ticket = self._layout.group_features(inputs, weighted, self._conform)
         first = inputs[0] if isinstance(inputs[0], Tensor) else inputs[0][0]
         shape = (ticket.output_size // self.dim, self.dim)
-        return (
-            ticket,
-            shape,
-            first,
-            ([inputs[f][2] for f in weighted], weighted) if weighted else None,
-        )
+        weights = ([inputs[number][2] for number in weighted], weighted) if weighted else None
+        return ticket, shape, first, weights
 
     def _conform(self, number: int, given: Any) -> tuple[Tensor | None, ...]:
         """For a feature that C++ cannot read as it is: its ids, lengths and weights, converted."""
         name = f"feature {self._names[number]!r}"
-        ids, lengths, weights = parts_of_feature(name, given)
+        ids, lengths, weights = _inputs.parts_of_feature(name, given)
         ids = to_integers(f"the ids of {name}", ids)
         if lengths is not None:
             lengths = to_integers(f"the lengths of {name}", lengths)
-            if ids.ndim != 1 or lengths.ndim != 1:
-                raise ValueError(
-                    f"the values and lengths of {name} must be 1-D, got shapes {list(ids.shape)} "
-                    f"and {list(lengths.shape)}"
-                )
-        elif ids.ndim not in (1, 2):
-            raise ValueError(
-                f"the ids of {name} must have shape [batch] or [batch, bag], got {list(ids.shape)}"
-            )
         if weights is not None:
             weights = np.require(to_floats(f"the weights of {name}", weights), requirements="A")
-            if weights.shape != ids.shape:
-                raise ValueError(
-                    f"the weights of {name} must have its ids' shape {list(ids.shape)}, got "
-                    f"{list(weights.shape)}"
-                )
+        _inputs.check_feature(name, ids, lengths, weights)
         return tuple(None if a is None else torch.from_numpy(a) for a in (ids, lengths, weights))
 
     def _read_jagged(self, given: Any) -> Batch:
@@ -181,7 +156,7 @@ class FeatureInputs:
                 f"{list(scales.shape)}"
             )
         if len(names) > len(self._names):  # The others are for other collections.
-            parts = split_jagged(given)
+            parts = _inputs.split_jagged(given)
             return self._read_dict({name: parts[name] for name in self._names})
         order = [self._numbers[name] for name in names]
         is_weighted = _needs_gradient("the input", weights)

@@ -1,7 +1,5 @@
 """`freeze`: a copy of a model in which PyTorch's own operators stand for the tables."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Callable
 from typing import Any
@@ -86,7 +84,5 @@ def _stand_in(module: Any, rows_of: Callable[[Rows, torch.device], FrozenRows]) 
     if isinstance(module, EmbeddingBagCollection):
         return FrozenCollection(handle, rows, module._inputs.columns)
     if isinstance(module, EmbeddingBag):
-        return FrozenEmbeddingBag(
-            handle, rows[""], module.padding_idx, module.mode, module.include_last_offset
-        )
-    return FrozenEmbedding(handle, rows[""], module.padding_idx)
+        return FrozenEmbeddingBag(module, rows[""])
+    return FrozenEmbedding(module, rows[""])

@@ -3,27 +3,21 @@
 Pickled frozen models refer to these classes by this file's path.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from stepwell._torch_private import assert_in_graph
+from stepwell.nn._embedding import Embedding, EmbeddingBag
 from stepwell.nn._frozen_rows import FrozenRows
-from stepwell.nn._inputs import kind_of
+from stepwell.nn._inputs import check_bag_weights, kind_of
 
 
 def integers(name: str, tensor: Tensor) -> Tensor:
     """Converts ids, offsets or lengths to int64."""
-    is_tensor = isinstance(tensor, Tensor)
-    if (
-        not is_tensor
-        or tensor.is_floating_point()
-        or tensor.is_complex()
-        or tensor.dtype == torch.bool
-    ):
+    is_real = isinstance(tensor, Tensor) and not tensor.is_complex()
+    if not is_real or tensor.is_floating_point() or tensor.dtype == torch.bool:
         raise TypeError(f"{name} must be a tensor of integers, got {kind_of(tensor)}")
     return tensor.long()
 
@@ -51,9 +45,9 @@ class Frozen(torch.nn.Module):
 
 
 class FrozenEmbedding(Frozen):
-    def __init__(self, handle: Tensor, rows: FrozenRows, padding_idx: int | None) -> None:
-        super().__init__(handle)
-        self.rows, self.padding_idx = rows, padding_idx
+    def __init__(self, module: Embedding, rows: FrozenRows) -> None:
+        super().__init__(module.handle)
+        self.rows, self.padding_idx = rows, module.padding_idx
 
     def forward(self, input: Tensor) -> Tensor:
         rows: Tensor = self.rows(integers("ids", input), self.padding_idx)
@@ -61,17 +55,10 @@ class FrozenEmbedding(Frozen):
 
 
 class FrozenEmbeddingBag(Frozen):
-    def __init__(
-        self,
-        handle: Tensor,
-        rows: FrozenRows,
-        padding_idx: int | None,
-        mode: str,
-        include_last_offset: bool,
-    ) -> None:
-        super().__init__(handle)
-        self.rows, self.padding_idx = rows, padding_idx
-        self.mode, self.include_last_offset = mode, include_last_offset
+    def __init__(self, module: EmbeddingBag, rows: FrozenRows) -> None:
+        super().__init__(module.handle)
+        self.rows, self.padding_idx = rows, module.padding_idx
+        self.mode, self.include_last_offset = module.mode, module.include_last_offset
 
     def forward(
         self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
@@ -79,11 +66,8 @@ class FrozenEmbeddingBag(Frozen):
         ids, weights = integers("ids", input), per_sample_weights
         bounds = None if ids.ndim == 2 and offsets is None else self._bounds(ids, offsets)
         lengths = None if bounds is None else bounds[1:] - bounds[:-1]
-        if weights is not None and (self.mode != "sum" or weights.shape != ids.shape):
-            raise ValueError(
-                f"per_sample_weights needs mode 'sum' and the ids' shape {list(ids.shape)}, "
-                f"got mode {self.mode!r} and shape {list(weights.shape)}"
-            )
+        if weights is not None:
+            check_bag_weights(weights, ids, self.mode)
 
         def pool() -> Tensor:
             return self.rows.pool(ids, lengths, weights, self.mode == "mean", self.padding_idx)

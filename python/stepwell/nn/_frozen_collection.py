@@ -1,7 +1,5 @@
 """What `freeze` makes of an `EmbeddingBagCollection`. Pickled models refer to this file's path."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -12,7 +10,7 @@ from torch import Tensor
 from stepwell.nn._feature import Column, chosen, split
 from stepwell.nn._frozen import Frozen, covers, integers, only_if
 from stepwell.nn._frozen_rows import FrozenRows
-from stepwell.nn._inputs import check_columns, parts_of_feature, split_jagged
+from stepwell.nn._inputs import check_columns, check_feature, parts_of_feature, split_jagged
 
 
 class _Tables(torch.nn.ModuleList):
@@ -29,9 +27,8 @@ class _Tables(torch.nn.ModuleList):
 
     def forward(self, name: str, ids: Tensor, *, count: bool = True) -> Tensor:
         column = chosen(self._columns, [name])[name]
-        rows: Tensor = self[self._names.index(column.table)](
-            integers("ids", ids), column.padding_idx
-        )
+        table = self[self._names.index(column.table)]
+        rows: Tensor = table(integers("ids", ids), column.padding_idx)
         return rows.to(self.like_output.dtype)
 
 
@@ -50,9 +47,8 @@ class FrozenCollection(Frozen):
     def forward(self, input: Any, *, only: Sequence[str] | None = None) -> Tensor:
         names, inputs = list(chosen(self._columns, only)), self._by_feature(input)
         ignores_others = only is not None or hasattr(input, "weights_or_none")
-        if any(name not in inputs for name in names) or (
-            len(inputs) > len(names) and not ignores_others
-        ):
+        has_unknown = len(inputs) > len(names) and not ignores_others
+        if has_unknown or any(name not in inputs for name in names):
             raise ValueError(f"the input must have the features {names}, got {list(inputs)}")
         pooled = [self._pool(name, inputs[name]) for name in names]
         for name, rows in zip(names, pooled, strict=True):
@@ -80,7 +76,11 @@ class FrozenCollection(Frozen):
         )
 
     def _pool(self, name: str, given: Any) -> Tensor:
-        ids, lengths, weights = _checked_bags(f"feature {name!r}", given)
+        feature = f"feature {name!r}"
+        ids, lengths, weights = parts_of_feature(feature, given)
+        ids = integers(f"the ids of {feature}", ids)
+        lengths = None if lengths is None else integers(f"the lengths of {feature}", lengths)
+        check_feature(feature, ids, lengths, weights)
         column = self._columns[name]
         rows: Any = self.rows[self._table_numbers[column.table]]
         if lengths is None and ids.ndim == 1:
@@ -91,22 +91,5 @@ class FrozenCollection(Frozen):
         pool = functools.partial(rows.pool, ids, lengths, weights, mean, column.padding_idx)
         if lengths is None:
             return pool()  # type: ignore[no-any-return]
-        message = (
-            f"the lengths of feature {name!r} must not be negative, and must add up to its ids"
-        )
+        message = f"the lengths of {feature} must not be negative, and must add up to its ids"
         return only_if(covers(lengths, ids), pool, message)
-
-
-def _checked_bags(name: str, given: Any) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    """One feature's ids, lengths and weights."""
-    ids, lengths, weights = parts_of_feature(name, given)
-    ids = integers(f"the ids of {name}", ids)
-    if lengths is not None:
-        lengths = integers(f"the lengths of {name}", lengths)
-        if ids.ndim != 1 or lengths.ndim != 1:
-            raise ValueError(f"the values and lengths of {name} must be 1-D")
-    elif ids.ndim not in (1, 2):
-        raise ValueError(f"the ids of {name} must have shape [batch] or [batch, bag]")
-    if weights is not None and weights.shape != ids.shape:
-        raise ValueError(f"the weights of {name} must have its ids' shape {list(ids.shape)}")
-    return ids, lengths, weights

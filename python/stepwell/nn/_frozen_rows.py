@@ -3,8 +3,6 @@
 Pickled frozen models refer to `FrozenRows` by this file's path.
 """
 
-from __future__ import annotations
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -59,12 +57,8 @@ class FrozenRows(torch.nn.Module):
         """The float32 rows of int64 ids of any shape. An unknown id and `padding` give zeros."""
         tree, weight = self.tree, self.weight
         count, first = weight.shape[0] - 1, sum(self._level_sizes[:-1]) * _FAN_OUT
-        if not (
-            _is_eager(ids)
-            and _native.find_in_tree(
-                tree, first, count, ids, padding, place := torch.empty_like(ids)
-            )
-        ):
+        place = torch.empty_like(ids) if _is_eager(ids) else None
+        if place is None or not _native.find_in_tree(tree, first, count, ids, padding, place):
             flat = ids.reshape(-1)
             place, level_start = torch.zeros_like(flat), 0
             for size in self._level_sizes:

@@ -45,9 +45,7 @@ class RowGradient(Tensor):
         return f"<the gradient of a table's rows, from {len(self.records)} passes>"
 
     @classmethod
-    def __torch_function__(
-        cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
-    ) -> Any:
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         name = _stand_in.name_of(func)
         if name in _OF_LISTS:
@@ -132,9 +130,7 @@ class _Squares(Tensor):
     gradient: RowGradient
 
     @classmethod
-    def __torch_function__(
-        cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
-    ) -> Any:
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if _stand_in.name_of(func) == "sum" and len(args) == 1 and not kwargs:
             return _result(args[0].gradient, _squares(args[0].gradient))
         return _stand_in.describe(func, args, kwargs or {}, _refusal)

@@ -4,11 +4,9 @@ Its one element means nothing. A tool that loops over `model.parameters()` and c
 writes it, would miss the rows, so that raises.
 """
 
-from __future__ import annotations
-
 import contextlib
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -20,6 +18,9 @@ from stepwell._tensors import LINK, plain
 from stepwell.nn import _optimizer_checks, _stand_in
 from stepwell.nn._gradient import RowGradient
 from stepwell.nn._link import Link
+
+# A handle among the `inputs` of backward() gets its gradient as usual.
+_HARMLESS = ("requires_grad_", "share_memory_", "backward", "__reduce_ex__")
 
 
 def _refusal(name: str) -> RuntimeError:
@@ -44,9 +45,7 @@ class Detached(Tensor):
         return "<the handle of a stepwell.nn table>"
 
     @classmethod
-    def __torch_function__(
-        cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
-    ) -> Any:
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         name = _stand_in.name_of(func)
         own = args[0] if args else None
@@ -60,10 +59,7 @@ class Detached(Tensor):
                     result = result.as_subclass(Detached)
                     result._stepwell_link = own._stepwell_link
                 return result
-        # A handle among the `inputs` of backward() gets its gradient as usual.
-        elif name in ("requires_grad_", "share_memory_", "backward", "__reduce_ex__") or (
-            name in _stand_in.SAME_TENSOR  # As in x.to(handle).
-        ):
+        elif name in _HARMLESS or name in _stand_in.SAME_TENSOR:  # The second as in x.to(handle).
             with _torch_private.without_torch_function():
                 return func(*args, **kwargs)
         return _stand_in.describe(func, args, kwargs, _refusal)
@@ -77,9 +73,7 @@ class Saved(Tensor):
     since a loop that did so to every entry would miss the rows."""
 
     @classmethod
-    def __torch_function__(
-        cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
-    ) -> Any:
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = _stand_in.name_of(func)
         is_only_read = name == "copy_" and not isinstance(args[0], Saved)
         if _ARITHMETIC.fullmatch(name) or (_stand_in.writes(name) and not is_only_read):

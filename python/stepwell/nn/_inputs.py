@@ -13,6 +13,9 @@ from stepwell._rows import Floats, Keys
 from stepwell._table_arguments import as_keys
 from stepwell._tensors import readable
 
+# The checks of shapes serve both live modules, which have arrays by then, and frozen ones.
+Shaped = Tensor | Keys | Floats
+
 
 def refuse_tracing() -> None:
     """Raises under a tool that records operators. It would not see the table being read."""
@@ -48,6 +51,32 @@ def parts_of_feature(name: str, given: Any) -> tuple[Any, Any, Any]:
             f"got {type(given).__name__}"
         )
     return parts[0], parts[1], parts[2] if len(parts) == 3 else None
+
+
+def check_feature(name: str, ids: Shaped, lengths: Shaped | None, weights: Shaped | None) -> None:
+    """Refuses parts of a feature whose shapes do not fit together."""
+    if lengths is not None and (ids.ndim != 1 or lengths.ndim != 1):
+        raise ValueError(
+            f"the values and lengths of {name} must be 1-D, got shapes {list(ids.shape)} "
+            f"and {list(lengths.shape)}"
+        )
+    if ids.ndim not in (1, 2):
+        raise ValueError(
+            f"the ids of {name} must have shape [batch] or [batch, bag], got {list(ids.shape)}"
+        )
+    if weights is not None and weights.shape != ids.shape:
+        raise ValueError(
+            f"the weights of {name} must have its ids' shape {list(ids.shape)}, got "
+            f"{list(weights.shape)}"
+        )
+
+
+def check_bag_weights(weights: Shaped, ids: Shaped, mode: str) -> None:
+    if mode != "sum" or weights.shape != ids.shape:
+        raise ValueError(
+            f"per_sample_weights needs mode 'sum' and the ids' shape {list(ids.shape)}, "
+            f"got mode {mode!r} and shape {list(weights.shape)}"
+        )
 
 
 def check_columns(shape: Sequence[int], names: Collection[str]) -> None:

@@ -1,7 +1,5 @@
 """Carries the gradients of a table's rows from the backward pass to the optimizer's step."""
 
-from __future__ import annotations
-
 import os
 import threading
 import weakref

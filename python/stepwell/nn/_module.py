@@ -1,22 +1,21 @@
 """What all table modules share: owning tables, saving and copying them, and reading rows."""
 
-from __future__ import annotations
-
 import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from typing_extensions import Self
 
 from stepwell import _native, _torch_private
 from stepwell._process_groups import has_several_ranks
 from stepwell._rows import Rows
 from stepwell._signals import interruptibly
-from stepwell._table_arguments import ModuleOptions, row_type
+from stepwell._table_arguments import ModuleOptions, may_refuse_keys, row_type
 from stepwell._tensors import LINK, plain
 from stepwell.nn import _inputs, _settings, _state_dicts
 from stepwell.nn._autograd import Batch, ReadRows
@@ -24,9 +23,6 @@ from stepwell.nn._handle import Detached, Handle, Saved, adopt, as_plain_paramet
 from stepwell.nn._inputs import dense
 from stepwell.nn._link import Link
 from stepwell.table import Table
-
-if TYPE_CHECKING:
-    from typing_extensions import Self
 
 Bytes = NDArray[np.uint8]
 
@@ -250,9 +246,7 @@ class TableModule(torch.nn.Module):
     def _check_repeating(self, count: bool) -> None:
         """For a forward pass that activation checkpointing repeats during backward."""
         options = (table._native.options() for table in self._link.tables.values())
-        if not count or any(
-            o.min_count > 1 or o.admit_probability < 1 or o.max_rows for o in options
-        ):
+        if not count or any(map(may_refuse_keys, options)):
             raise RuntimeError(
                 "activation checkpointing would read these ids twice and may see other rows; keep "
                 "count=False, or a table with min_count, admit_probability or max_rows, outside it"

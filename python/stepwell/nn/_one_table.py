@@ -1,21 +1,17 @@
 """What `Embedding` and `EmbeddingBag` share: being the module of exactly one table."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import numpy as np
+from typing_extensions import Unpack
 
 from stepwell import _native
 from stepwell._rows import Rows
 from stepwell._table_arguments import ModuleOptions, as_keys
 from stepwell.nn import _settings
 from stepwell.nn._module import Bytes, TableModule, new_table
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
 
 _Init = TypeVar("_Init", bound=Callable[..., None])
 

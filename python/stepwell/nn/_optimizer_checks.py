@@ -1,7 +1,5 @@
 """Checks that run before the step of every optimizer in the process, ours or not."""
 
-from __future__ import annotations
-
 import functools
 import warnings
 import weakref
@@ -9,10 +7,10 @@ import weakref
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from stepwell._link_protocol import link_of
 from stepwell._process_groups import has_several_ranks
 from stepwell._tensors import LINK
 from stepwell.optim._base import Optimizer
+from stepwell.optim._tables import link_of
 
 # The links that train rows together with other Ray workers: whether each has yet to warn.
 _shared_with_workers: weakref.WeakKeyDictionary[object, bool] = weakref.WeakKeyDictionary()

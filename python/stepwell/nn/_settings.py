@@ -3,15 +3,12 @@
 import warnings
 from typing import Any
 
-from stepwell._rows import Rows
+from stepwell._rows import LIMITS, Rows
 from stepwell.table import Table
-
-# The settings that `table.configure()` can change.
-_LIMITS = ("min_count", "admit_probability", "max_rows")
 
 # What to do instead of assigning to these attributes of a module.
 _ADVICE = {
-    **{name: f"call module.table.configure({name}=...)" for name in _LIMITS},
+    **{name: f"call module.table.configure({name}=...)" for name in LIMITS},
     **dict.fromkeys(("dim", "init", "seed", "row_dtype"), "pass it to the constructor"),
     **dict.fromkeys(("lr", "rule"), "the optimizer sets it"),
 }
@@ -37,7 +34,7 @@ def refuse_if_ignored(table: Rows, name: str, value: Any, *, in_subclass: bool) 
 def refuse_if_ignored_by_collection(name: str) -> None:
     """For `collection.<name> = value`."""
     advice = _ADVICE.get(name)
-    if name in _LIMITS:
+    if name in LIMITS:
         advice = f"call module.tables[name].configure({name}=...)"
     elif name in ("mode", "padding_idx"):
         advice = "pass it to Feature"
@@ -59,8 +56,8 @@ def warn_if_replaced(
     nobody expects loading weights to change how a model trains.
     """
     before, after, defaults = old._settings(), new._settings(), Table(1)._settings()
-    chosen = {name for name in (*_LIMITS, "init", "dtype") if before[name] != defaults[name]}
-    chosen.update(_LIMITS if from_state_dict else (), ["seed"] if seed_was_given else ())
+    chosen = {name for name in (*LIMITS, "init", "dtype") if before[name] != defaults[name]}
+    chosen.update(LIMITS if from_state_dict else (), ["seed"] if seed_was_given else ())
     for name in sorted(chosen):
         if before[name] != after[name]:
             source = "saved" if from_state_dict else "assigned"
@@ -69,6 +66,6 @@ def warn_if_replaced(
             warnings.warn(
                 f"the {source} table's {name}={after[name]} replaces this one's {before[name]}"
                 + (f", in {table_named(table)}" if table else "")
-                + (advice if name in _LIMITS else ""),
+                + (advice if name in LIMITS else ""),
                 stacklevel=1,
             )

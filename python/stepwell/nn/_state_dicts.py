@@ -4,8 +4,6 @@ No way of saving a model may succeed without its rows. So where that tensor woul
 `torch.distributed.checkpoint` would take all ranks' to be equal, the entry is one that refuses.
 """
 
-from __future__ import annotations
-
 import weakref
 import zlib
 from collections.abc import Iterator

@@ -48,12 +48,6 @@ class Adagrad(Optimizer, torch.optim.Adagrad):  # type: ignore[override]
         rowwise: bool = False,
         **options: Unpack[Options],
     ) -> None:
-        require(lr_decay >= 0, "lr_decay value", lr_decay)
-        require(
-            initial_accumulator_value >= 0,
-            "initial_accumulator_value value",
-            initial_accumulator_value,
-        )
         require(eps >= 0, "epsilon value", eps)
         super().__init__(params, settings_in(locals()), **options)
 

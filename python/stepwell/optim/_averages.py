@@ -16,6 +16,7 @@ from stepwell._signals import uninterrupted
 from stepwell._tensors import is_dtensor, local
 from stepwell.optim import _keys, _masters, _state, _zero
 from stepwell.optim._contents import Contents, Member
+from stepwell.optim._options import Group
 from stepwell.optim._parts import Parts
 
 SCHEDULE_FREE = "AdamWScheduleFree"
@@ -38,11 +39,8 @@ def _refuse_fsdp1(contents: Contents, params: Iterable[Tensor]) -> None:
         )
 
 
-def require_moving_average(contents: Contents) -> None:
-    if all(group.get("ema_decay") is None for group in contents.groups):
-        raise RuntimeError(
-            f"{contents.operation}: this optimizer keeps no average; give it ema_decay"
-        )
+def has_moving_average(groups: list[Group]) -> bool:
+    return any(group.get("ema_decay") is not None for group in groups)
 
 
 def moving_average_of(contents: Contents, member: Member) -> Tensor | None:

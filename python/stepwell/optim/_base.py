@@ -1,7 +1,5 @@
 """What all our optimizers share: PyTorch's contract, over the parts that do the work."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping
@@ -13,25 +11,18 @@ from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
 from stepwell import _torch_private
-from stepwell.optim import (
-    _averages,
-    _checkpoint,
-    _graphs,
-    _masters,
-    _model_weights,
-    _options,
-    _partitions,
-    _tables,
-    _templates,
-    _zero,
-)
+from stepwell.optim import _averages, _checkpoint, _masters, _model_weights, _options, _tables
 from stepwell.optim._contents import Contents, Rule
 from stepwell.optim._driver import Driver
+from stepwell.optim._graphs import load_in_place
 from stepwell.optim._in_backward import BackwardDriver
 from stepwell.optim._options import Group, Options, require
+from stepwell.optim._partitions import with_own_seed
 from stepwell.optim._parts import Parts
 from stepwell.optim._ranks import Peers
 from stepwell.optim._status import CARRIED
+from stepwell.optim._templates import Templates, is_needed_at_once
+from stepwell.optim._zero import watch_for_wrapper, wrapper_around
 
 _Loss = TypeVar("_Loss")
 
@@ -53,8 +44,8 @@ class Optimizer(_Torch):
         if isinstance(lr, Tensor) and lr.numel() != 1:
             raise ValueError("Tensor lr must be 1-element")
         require(defaults.get("relative_step") or lr >= 0, "learning rate", lr)
-        decay = defaults.get("weight_decay", 0)
-        require(decay >= 0, "weight_decay value", decay)
+        for name in _options.NOT_NEGATIVE:
+            require(defaults.get(name, 0) >= 0, f"{name} value", defaults.get(name))
         if defaults.get("fused") and defaults.get("foreach"):
             raise RuntimeError("`fused` and `foreach` cannot be `True` together.")
         defaults = defaults | self._take_options(self._presets | dict(options), _options.DEFAULTS)
@@ -72,7 +63,7 @@ class Optimizer(_Torch):
         self._given_options = frozenset(given)
         self._parts = Parts(Peers(given.pop("process_group", None)))
         self._choose_driver(given.pop("in_backward", False))
-        _zero.watch_for_wrapper()
+        watch_for_wrapper()
         _options.normalize(given)
         return given
 
@@ -104,7 +95,7 @@ class Optimizer(_Torch):
         groups = self.param_groups
         if self._parts.partitions.are_in(groups):
             self._check_for_partitions()
-            groups = _partitions.with_own_seed(groups, self.state) if what == "step" else groups
+            groups = with_own_seed(groups, self.state) if what == "step" else groups
         return Contents(what, groups, self._rules(), self.state, self._parts.stepper)
 
     def _check_for_partitions(self) -> None:
@@ -265,7 +256,7 @@ class Optimizer(_Torch):
         """`model.state_dict()` in fp32, with a copy of each weight's average in its place."""
         with self._parts.guard.lock:
             contents = self._contents_with_average("ema_state_dict")
-            if _zero.wrapper_around(contents, self._parts):
+            if wrapper_around(contents, self._parts):
                 raise RuntimeError(
                     "ema_state_dict: under ZeroRedundancyOptimizer a rank has only some of the "
                     "averages; save model.state_dict() within averaged(), on all ranks"
@@ -277,7 +268,8 @@ class Optimizer(_Torch):
         if self._parts.guard.is_averaged:
             return self._contents(what)
         with self._between_steps(what) as contents:
-            _averages.require_moving_average(contents)
+            if not _averages.has_moving_average(contents.groups):
+                raise RuntimeError(f"{what}: this optimizer keeps no average; give it ema_decay")
             return contents
 
     @contextlib.contextmanager
@@ -304,7 +296,7 @@ class Optimizer(_Torch):
         Called from another thread than the one that steps, it holds copies from between two steps.
         """
         with self._between_steps("state_dict") as contents:
-            if _templates.is_needed_at_once(contents):
+            if is_needed_at_once(contents):
                 self._parts.make_state(contents)
             return _checkpoint.portable(contents, self._parts, _Torch.state_dict(self))
 
@@ -349,15 +341,15 @@ class Optimizer(_Torch):
         if "_process_group" in state or not hasattr(self, "_parts"):
             self._unpickle(state)
         parts = self._parts
-        if parts.captures.has_any and "state" in state:
-            _graphs.load_in_place(self, state, spared=CARRIED)
+        if parts.is_captured and "state" in state:
+            load_in_place(self, state, spared=CARRIED)
         defaults = dict(state.get("defaults") or self.defaults)
         _Torch.__setstate__(self, state)
         if "differentiable" not in defaults:  # PyTorch has added it.
             del self.defaults["differentiable"]
         parts.stepper.is_torn, parts.masters.is_resuming = False, True
         parts.peers.rule_out_wrapper()
-        parts.templates.forget()
+        parts.templates = Templates()
         self._restart()
 
     def _unpickle(self, state: dict[str, Any]) -> None:

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from stepwell import _native, _torch_private
-from stepwell._link_protocol import link_of
 from stepwell._tensors import local, placed_like, readable, why_unreadable
 from stepwell.optim import _keys, _masters, _state, _tables
 from stepwell.optim._contents import Contents, Member
@@ -110,7 +109,7 @@ class Call:
         return None, readable(name, grad.to_dense())
 
     def table_updates(self, id_: int, handle: Tensor) -> list[_native.TableUpdate]:
-        if link_of(handle).pending is None:
+        if _tables.link_of(handle).pending is None:
             return []
         try:
             updates = self.tables.add(handle)

@@ -24,11 +24,11 @@ StateDict = dict[str, Any]
 # These say how this process runs and stores the step, so a checkpoint does not change them.
 LOCAL = ("foreach", "fused", "capturable", "differentiable", "master_weights", "state_dtype")
 
+# What the steps record in a group.
+_PROGRESS = (*CARRIED, SQUARES, _options.EMA_UPDATES)
+
 # The keys of our groups that another mode's, or another library's, may lack.
-OPTIONAL_SETTINGS = frozenset(
-    {*_options.IN_GROUPS, *CARRIED, *LOCAL, SQUARES, "maximize", "rowwise", "stacked"}
-    | {_options.EMA_UPDATES}
-)
+OPTIONAL_SETTINGS = {*_options.IN_GROUPS, *LOCAL, *_PROGRESS, "maximize", "rowwise", "stacked"}
 
 # Settings of other libraries that change the rule, each with the value at which it does not.
 _UNIMPLEMENTED = {
@@ -69,8 +69,7 @@ def _merged(rule: Rule, live: Group, saved: Group, turned_off: Collection[str]) 
     for name, off in _options.DEFAULTS.items():
         if name in (*LOCAL, *turned_off) or saved.get(name) is None or saved[name] is off:
             saved.pop(name, None)
-    progress = (*CARRIED, SQUARES, _options.EMA_UPDATES)
-    merged = {key: value for key, value in live.items() if key not in progress}
+    merged = {key: value for key, value in live.items() if key not in _PROGRESS}
     merged |= {key: value for key, value in saved.items() if key not in LOCAL}
     _options.drop_those_that_are_off(merged)
     merged |= {"max_grad_norm": 0} if was_stopped else {}
@@ -125,9 +124,8 @@ def converted(
     off = {name for name in ("max_grad_norm", "loss_scale") if not live.groups[0].get(name)}
     triples = zip(live.rules, live.groups, saved, strict=True)
     groups = [_merged(*triple, turned_off=off.intersection(given)) for triple in triples]
-    with_params = [
-        g | {"params": own["params"]} for g, own in zip(groups, live.groups, strict=True)
-    ]
+    pairs = zip(groups, live.groups, strict=True)
+    with_params = [group | {"params": own["params"]} for group, own in pairs]
     new = Contents(live.operation, with_params, live.rules, live.state, live.stepper)
     new.check_settings()
     rest = dict(checkpoint.get("state", {}))  # dcp_to_torch_save leaves out an empty dict.
@@ -155,12 +153,12 @@ def converted(
 
 
 @dataclasses.dataclass(eq=False)
-class Widened:
-    """Stands for an 8-bit moment in bf16, which `make` computes when it is needed."""
+class Deferred:
+    """Stands for a tensor of `like`'s shape, which `make` computes when it is needed."""
 
     like: Tensor
     make: Callable[[], Tensor]
-    dtype = torch.bfloat16
+    dtype: torch.dtype = torch.bfloat16  # That of a widened 8-bit moment.
 
 
 # Keeps `state_dict()` from copying, for a caller that writes one tensor at a time.
@@ -170,7 +168,7 @@ widening_later = Switch("widening_later")
 def _for_any_ranks(state: Mapping[str, Any], spec: StateSpec) -> _state.State:
     """Widens, without loss, the state of a DTensor that could not move between ranks as it is."""
     if widening_later.is_on():
-        result = _state.widened(state, spec, Widened)
+        result = _state.widened(state, spec, Deferred)
     else:
         result = _state.widened(state, spec)
         if _keys.REMAINDER in result:  # gloo and NCCL lack int16.

@@ -1,7 +1,6 @@
 """One optimizer out of several, whose groups keep their rules."""
 
 import inspect
-import operator
 import sys
 import weakref
 from collections.abc import Iterable, Iterator, MutableMapping
@@ -122,11 +121,8 @@ class Combined(Optimizer):
         self._parts.peers.replicas = next(filter(None, replicas), None)
 
         # Schedulers look here for the settings that every group has, such as `betas`.
-        defaults = {
-            name: value
-            for name, value in members[0].defaults.items()
-            if all(name in member.defaults for member in members)
-        }
+        common = set.intersection(*(set(member.defaults) for member in members))
+        defaults = {name: value for name, value in members[0].defaults.items() if name in common}
         defaults |= shared | {"fused": any(member.defaults.get("fused") for member in members)}
         # PyTorch's constructor wants a group; the members' own then take its place.
         torch.optim.Optimizer.__init__(self, [{"params": []}], defaults)
@@ -189,9 +185,7 @@ class Combined(Optimizer):
         if self._parts.partitions.are_in(self.param_groups):
             self._check_for_partitions()
         own_groups = [group for member in self._members for group in member.param_groups]
-        if len(own_groups) != len(self.param_groups) or not all(
-            map(operator.is_, own_groups, self.param_groups)
-        ):
+        if [*map(id, own_groups)] != [*map(id, self.param_groups)]:
             raise RuntimeError(
                 "Combined: a group has been replaced or removed; change groups in place, and add "
                 "them through a member's add_param_group()"

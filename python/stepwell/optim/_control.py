@@ -10,17 +10,10 @@ from typing import Any
 
 from torch import Tensor
 
-from stepwell.optim import (
-    _averages,
-    _checkpoint,
-    _keys,
-    _masters,
-    _model_weights,
-    _options,
-    _tables,
-)
+from stepwell.optim import _averages, _checkpoint, _masters, _model_weights, _options, _tables
 from stepwell.optim._base import Optimizer
-from stepwell.optim._driver import ClipRequest
+from stepwell.optim._driver import ClipRequest, Driver
+from stepwell.optim._keys import AVERAGE, OF_MASTERS
 from stepwell.optim._options import Group
 
 
@@ -95,31 +88,23 @@ class Control:
     # Steps.
 
     @property
-    def request(self) -> ClipRequest | None:
-        """What the next step is to clip at. That step takes it away."""
-        return self.optimizer._driver.request
-
-    @request.setter
-    def request(self, request: ClipRequest | None) -> None:
-        self.optimizer._driver.request = request
-
-    def always_measure(self, measures: bool) -> None:
-        self.optimizer._driver.always_measures = measures
+    def driver(self) -> Driver:
+        return self.optimizer._driver
 
     def before_backward(self, models: Iterable[Any]) -> None:
         """The trainer may have wrapped its models, and replaced their parameters."""
         for model in models:
             self.optimizer._parts.peers.learn_from(model)
-        self.optimizer._driver.follow(self.optimizer.param_groups)
+        self.driver.follow(self.optimizer.param_groups)
 
     def hold(self) -> None:
         """From now on, a backward pass updates no weight unless it runs within `released`."""
-        self.optimizer._driver.is_held = True
+        self.driver.is_held = True
 
     @contextlib.contextmanager
     def released(self, limit: float | None) -> Iterator[None]:
         """A step inside backward must know the trainer's limit before the trainer would clip."""
-        self.request, self.optimizer._driver.is_held = ClipRequest(limit or math.inf), False
+        self.driver.request, self.driver.is_held = ClipRequest(limit or math.inf), False
         try:
             yield
         finally:
@@ -137,11 +122,6 @@ class Control:
     def schedule_free_groups(self) -> list[int]:
         return [i for i, name in enumerate(self.rule_names) if name == _averages.SCHEDULE_FREE]
 
-    @property
-    def is_in_eval_mode(self) -> bool:
-        groups = self.optimizer.param_groups
-        return not all(groups[i]["train_mode"] for i in self.schedule_free_groups)
-
     def switch(self, *, train: bool) -> None:
         if self.schedule_free_groups:
             self.optimizer._switch(train)
@@ -150,7 +130,8 @@ class Control:
     def evaluating(self) -> Iterator[None]:
         """Eval mode for a while. The weights come back bit for bit, so a graph stays valid."""
         self.check_is_whole("evaluating or saving")
-        if self.is_in_eval_mode or not self.schedule_free_groups:
+        modes = [self.optimizer.param_groups[i]["train_mode"] for i in self.schedule_free_groups]
+        if not (modes and all(modes)):
             yield
             return
         self.optimizer._switch(False, for_autograd=False)
@@ -163,7 +144,7 @@ class Control:
 
     @property
     def has_moving_average(self) -> bool:
-        return any(group.get("ema_decay") is not None for group in self.optimizer.param_groups)
+        return _averages.has_moving_average(self.optimizer.param_groups)
 
     def in_fp32(self, *, averaged: bool) -> dict[Tensor, Tensor]:
         """By dense parameter, its master or its moving average."""
@@ -174,7 +155,7 @@ class Control:
 
     def has_state_about_weights(self) -> bool:
         """Whether it has masters or averages, which other weights would not fit."""
-        keys = {*_keys.OF_MASTERS, _keys.AVERAGE}
+        keys = {*OF_MASTERS, AVERAGE}
         states = self.optimizer.state.values()
         return bool(self.schedule_free_groups) or any(not keys.isdisjoint(s) for s in states)
 
@@ -194,7 +175,7 @@ class Control:
         """A function that undoes a later `load_state_dict`."""
         optimizer, parts = self.optimizer, self.optimizer._parts
         state, groups = optimizer.state, optimizer.param_groups
-        if parts.captures.has_any:  # The load will write to these tensors.
+        if parts.is_captured:  # The load will write to these tensors.
             state = defaultdict(dict, {p: _checkpoint.copied(own) for p, own in state.items()})
             groups = [
                 g | _checkpoint.copied({k: g[k] for k in g.keys() - {"params"}}) for g in groups

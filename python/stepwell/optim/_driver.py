@@ -13,6 +13,7 @@ from stepwell import _native
 from stepwell.optim import _matrices, _tables, _templates
 from stepwell.optim._call import Call
 from stepwell.optim._contents import Contents
+from stepwell.optim._graphs import is_capturing
 from stepwell.optim._options import Group
 from stepwell.optim._parts import Parts
 
@@ -45,7 +46,7 @@ class Driver:
         self._parts = parts
         self._pauses = 0
         self.is_held = False  # A trainer holds it outside its own backward passes, as a pause does.
-        self.request: ClipRequest | None = None
+        self.request: ClipRequest | None = None  # For the next step, which takes it away.
         self.always_measures = False  # For a trainer that logs the norm.
 
     @property
@@ -62,7 +63,7 @@ class Driver:
         call = Call(contents)
         call.grad_scaler = scaler
         had_gradients = self._take(call)
-        parts.captures.after_step()
+        parts.is_captured |= is_capturing()
         parts.loss_scaling.after_step(contents.groups)
         parts.masters.is_resuming = False
         if request := self.request:
@@ -104,19 +105,17 @@ class Driver:
     def _run(self, call: Call, replicas: object, native: Callable[[], _Result]) -> _Result:
         call.matrix_worker = _matrices.worker_for(call.contents, replicas)
         try:
-            return (
-                self._parts.guard.write_with_callbacks(native) if call.matrix_worker else native()
-            )
+            if call.matrix_worker:
+                return self._parts.guard.write_with_callbacks(native)
+            return native()
         finally:
             if call.has_made_state:
                 self._parts.masters.state_has_changed()
 
     def check_scaler(self, groups: list[Group], device: torch.device) -> None:
         """Before a GradScaler, whose scale is on `device`, unscales the gradients."""
-        on_cpu = (p for group in groups for p in group["params"] if p.is_cpu)
-        if device.type == "cuda" and any(
-            not _tables.is_handle(p) and p.grad is not None for p in on_cpu
-        ):
+        dense = (p for group in groups for p in group["params"] if not _tables.is_handle(p))
+        if device.type == "cuda" and any(p.is_cpu and p.grad is not None for p in dense):
             raise RuntimeError(
                 "GradScaler would unscale gradients on the CPU before its scale has arrived from "
                 "the GPU; pass loss_scale=DynamicLossScale() to the optimizer in its place"

@@ -4,7 +4,7 @@ from typing_extensions import Unpack
 
 from stepwell.optim._base import Optimizer
 from stepwell.optim._contents import Rule
-from stepwell.optim._options import Group, HintedOptions, require, settings_in
+from stepwell.optim._options import Group, HintedOptions, settings_in
 
 
 class _Rule(Rule):
@@ -54,8 +54,5 @@ class FTRL(Optimizer):
         fused: bool | None = None,
         **options: Unpack[HintedOptions],
     ) -> None:
-        defaults = settings_in(locals())
-        for name in ("beta", "l1", "l2"):
-            require(defaults[name] >= 0, f"{name} value", defaults[name])
         options.pop("foreach", None)
-        super().__init__(params, defaults, **options)  # type: ignore[misc]
+        super().__init__(params, settings_in(locals()), **options)  # type: ignore[misc]

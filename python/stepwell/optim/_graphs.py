@@ -1,7 +1,5 @@
 """Keeps CUDA graphs valid. A replay runs no Python, and uses the addresses that it has captured."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -76,13 +74,3 @@ def load_in_place(
         else:
             local(old).copy_(local(holder[key]))
         holder[key] = old
-
-
-class Captures:
-    """Whether a CUDA graph has captured a step, and so holds the addresses of the state."""
-
-    def __init__(self) -> None:
-        self.has_any = False
-
-    def after_step(self) -> None:
-        self.has_any |= is_capturing()

@@ -90,8 +90,8 @@ def _is_ready(state: Mapping[str, Any], kind: DType, param: Tensor) -> bool:
 
 
 @torch.no_grad()
-def store(contents: Contents, member: Member, value: Tensor) -> bool:
-    """Sets a weight and its master, in place. Returns False if the weight has no master.
+def store(contents: Contents, member: Member, value: Tensor) -> None:
+    """Sets a weight, and its master if it has one, in place.
 
     It leaves the version counter alone, since inside backward a graph still holds the weight.
     """
@@ -101,7 +101,7 @@ def store(contents: Contents, member: Member, value: Tensor) -> bool:
         state.pop(other, None)
     if key is None:
         local(param).data.copy_(local(value))
-        return False
+        return
     conformed = dict(state)
     if not (state.keys() - _keys.OF_MASTERS and _is_ready(state, spec.master_dtype, param)):
         # All of the state, as PyTorch's checkpoint tools take any that is there to be complete.
@@ -117,7 +117,6 @@ def store(contents: Contents, member: Member, value: Tensor) -> bool:
         conformed[_keys.CHECKSUM].fill_(_native.master_checksum(weight, master))
     contents.state[param].clear()
     contents.state[param].update(conformed)
-    return True
 
 
 class Keeper:

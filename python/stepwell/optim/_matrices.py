@@ -4,8 +4,6 @@ Adafactor needs it only for sharded weights.
 bindings/torch/matrices.h calls it, also between the step's writes.
 """
 
-from __future__ import annotations
-
 import functools
 import re
 from pathlib import Path
@@ -19,8 +17,7 @@ from stepwell._native import DType
 from stepwell._process_groups import is_running
 from stepwell.optim._contents import Contents
 from stepwell.optim._matrix_ranks import MatrixRanks, agreed
-
-_DTYPES = {DType[name]: getattr(torch, name) for name in ("bfloat16", "float32", "float64")}
+from stepwell.optim._state import torch_dtype
 
 
 @functools.cache
@@ -65,7 +62,7 @@ class MatrixWorker:
         self, device: int, address: int, dtype: DType, shape: list[int], transposed: bool
     ) -> Tensor:
         before = (s for s in self._scratch[device] if s.data_ptr() <= address)
-        scratch = max(before, key=Tensor.data_ptr).view(_DTYPES[dtype])
+        scratch = max(before, key=Tensor.data_ptr).view(torch_dtype(dtype))
         offset = (address - scratch.data_ptr()) // scratch.element_size()
         if len(shape) == 1:
             return scratch.narrow(0, offset, shape[0])

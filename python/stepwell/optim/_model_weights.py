@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from stepwell import _torch_private
-from stepwell._model_names import plain_name
+from stepwell._model_names import plain_name, some_of
 from stepwell._signals import uninterrupted
 from stepwell._tensors import is_dtensor, local, own_part, placed_like, readable
 from stepwell.optim import _keys, _masters, _tables
@@ -20,10 +20,6 @@ _LOAD = "load_master_state_dict"
 
 def _is_narrow(value: object) -> bool:
     return isinstance(value, Tensor) and value.dtype in (torch.bfloat16, torch.float16)
-
-
-def _some(names: list[str]) -> str:
-    return repr(names[0]) + (f" and {len(names) - 1} more" if len(names) > 1 else "")
 
 
 def _entries(contents: Contents, model: Module) -> tuple[dict[str, Any], dict[int, Member]]:
@@ -54,14 +50,16 @@ def weights_of(
     for key, entry in entries.items():
         if not isinstance(entry, Tensor):
             continue
-        if id(entry) in members and id(entry) not in done:
-            done[id(entry)] = value_of(members[id(entry)])
-        elif _is_narrow(entry) and id(entry) not in done:
+        if id(entry) in done:
+            value = done[id(entry)]
+        elif id(entry) in members:
+            value = value_of(members[id(entry)])
+        elif _is_narrow(entry):
             _refuse_if_trained_elsewhere(contents.operation, key, entry)
-            done[id(entry)] = entry.detach().float()
-        elif id(entry) not in done:
-            done[id(entry)] = _detached(entry)
-        result[key] = done[id(entry)]
+            value = entry.detach().float()
+        else:  # A table's entry must stay the very tensor that its module marked.
+            value = entry.detach() if isinstance(entry, torch.nn.Parameter) else entry
+        result[key] = done[id(entry)] = value
     return result
 
 
@@ -72,11 +70,6 @@ def _refuse_if_trained_elsewhere(call: str, key: str, entry: Tensor) -> None:
             "it. Freeze it with requires_grad_(False), or join several optimizers with Combined; "
             "load the state of ZeroRedundancyOptimizer into a plain optimizer"
         )
-
-
-def _detached(entry: Tensor) -> Tensor:
-    """A table's entry has no gradient, and must stay the very tensor that its module marked."""
-    return entry.detach() if isinstance(entry, torch.nn.Parameter) else entry
 
 
 def _matched(model: Module, entries: dict[str, Any], weights: Mapping[str, Any]) -> dict[str, str]:
@@ -141,9 +134,9 @@ def _checked_values(
     missing = [key for key in entries if key not in values]
     unexpected = [key for key in weights if key not in matches]
     if strict and missing:
-        raise ValueError(f"{_LOAD}: the weights lack {_some(missing)}; strict=False allows that")
+        raise ValueError(f"{_LOAD}: the weights lack {some_of(missing)}; strict=False allows that")
     if unexpected and (strict or not values):
-        raise ValueError(f"{_LOAD}: the model lacks {_some(unexpected)}")
+        raise ValueError(f"{_LOAD}: the model lacks {some_of(unexpected)}")
     return values
 
 
@@ -171,12 +164,8 @@ def load(
     for key, value in values.items():
         if member := members.get(id(entries[key])):
             own[member.id], state = (member, value), contents.state.get(member.param, {})
-            weight = local(member.param)
-            if (
-                not is_resuming
-                and _averages_in(state)
-                and not weight.equal(local(value).to(weight))
-            ):
+            weight, may_restart = local(member.param), _averages_in(state) and not is_resuming
+            if may_restart and not weight.equal(local(value).to(weight)):
                 restarting.add(member.id)
         elif _is_narrow(entries[key]) and not _is_narrow(value):
             _refuse_if_trained_elsewhere(_LOAD, key, entries[key])

@@ -84,7 +84,6 @@ class Muon(Optimizer, torch.optim.Muon):
         **options: Unpack[HintedOptions],
     ) -> None:
         options.pop("foreach", None)
-        _options.require(momentum >= 0, "momentum value", momentum)
         defaults = settings_in(locals(), "maximize", "replicas") | if_set(maximize=maximize)
         super().__init__(params, defaults, **options)  # type: ignore[misc]
         self._parts.peers.replicas = replicas
@@ -117,11 +116,8 @@ class Muon(Optimizer, torch.optim.Muon):
         return split(cls, model, None, exclude=exclude, verbose=verbose, **settings, **options)
 
 
-# Each role's settings, for a model whose parameters come in no groups.
-_SETTINGS: dict[Role, Group] = {
-    Role.OTHER: {"weight_decay": 0.0},
-    Role.TABLE: {"weight_decay": 0.0},
-}
+# The settings of some roles: for a model whose parameters come in no groups, and for any model.
+_SETTINGS = {role: {"weight_decay": 0.0} for role in (Role.OTHER, Role.TABLE)}
 _ALWAYS: dict[Role, Group] = {
     Role.EXPERTS: {"stacked": True},
     Role.TABLE: {"state_dtype": None, "ema_decay": None},

@@ -76,6 +76,10 @@ SMALLEST: Group = {"state_dtype": torch.int8, "master_weights": False}
 # With `ema_warmup`, a group counts the updates of its averages under this key.
 EMA_UPDATES = "ema_updates"
 
+# Settings that no rule's constructor takes below zero.
+_OF_ADAGRAD, _OF_FTRL = ("lr_decay", "initial_accumulator_value"), ("beta", "l1", "l2")
+NOT_NEGATIVE = ("weight_decay", "momentum", *_OF_ADAGRAD, *_OF_FTRL)
+
 # The step options that groups hold.
 SHARED_BY_GROUPS = ("max_grad_norm", "skip_nonfinite", "loss_scale", "seed")
 

@@ -6,7 +6,6 @@ from typing import Any
 from stepwell import _native, _torch_private
 from stepwell.optim._alarms import Alarms, LossScaling
 from stepwell.optim._contents import Contents
-from stepwell.optim._graphs import Captures
 from stepwell.optim._guard import Guard
 from stepwell.optim._masters import Keeper
 from stepwell.optim._options import STATE_DTYPES, Group
@@ -25,7 +24,7 @@ class Parts:
         self.masters = Keeper()
         self.loss_scaling = LossScaling()
         self.alarms = Alarms()
-        self.captures = Captures()
+        self.is_captured = False  # A CUDA graph has captured a step, with the state's addresses.
         self.partitions = Partitions()
         self.templates = Templates()
         self.adopts_loaded_tensors = False  # Otherwise a load copies them.

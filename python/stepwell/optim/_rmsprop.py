@@ -48,6 +48,5 @@ class RMSprop(Optimizer, torch.optim.RMSprop):
         **options: Unpack[Options],
     ) -> None:
         require(eps >= 0, "epsilon value", eps)
-        require(momentum >= 0, "momentum value", momentum)
         require(0 <= alpha <= 1, "alpha value", alpha)
         super().__init__(params, settings_in(locals(), "fused") | if_set(fused=fused), **options)

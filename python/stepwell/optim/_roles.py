@@ -1,15 +1,12 @@
 """Tells a model's hidden matrices, which suit Muon, from its other parameters."""
 
-from __future__ import annotations
-
 import enum
 import fnmatch
 import re
 from collections.abc import Container
 from typing import Any
 
-import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import Module
 
 from stepwell._model_names import plain_name
@@ -32,14 +29,8 @@ _HEAD = re.compile(r"(^|[._])(head|classifier|score)$")
 _DECODER = re.compile(r"(^|[._])decoder$")
 _WEIGHT = re.compile(r"weight|proj|kernel|lora|^w(\d|_|$)|_w$", re.IGNORECASE)
 _PARAMETRIZED = re.compile(r"\bparametrizations\.(\w+)\.original\d*$")
-_CONVOLUTIONS = (
-    torch.nn.Conv1d,
-    torch.nn.Conv2d,
-    torch.nn.Conv3d,
-    torch.nn.ConvTranspose1d,
-    torch.nn.ConvTranspose2d,
-    torch.nn.ConvTranspose3d,
-)
+_TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, *_TRANSPOSED)
 
 
 def _names_in_blocks(model: Module) -> dict[Module, str]:
@@ -50,16 +41,16 @@ def _names_in_blocks(model: Module) -> dict[Module, str]:
     """
     names: dict[Module, str] = {}
     for path, stack in model.named_modules():
-        if isinstance(stack, torch.nn.ModuleList) and not _HEAD.search(path):
+        if isinstance(stack, nn.ModuleList) and not _HEAD.search(path):
             for block in stack.children():
-                if list(block.children()) and not isinstance(block, torch.nn.Sequential):
+                if list(block.children()) and not isinstance(block, nn.Sequential):
                     inside = block.named_modules(prefix=path.rpartition(".")[2])
                     names |= {module: name for name, module in inside}
     return names
 
 
 def _widths(layer: Any) -> tuple[int, int]:
-    if isinstance(layer, torch.nn.Linear):
+    if isinstance(layer, nn.Linear):
         return layer.in_features, layer.out_features
     return layer.in_channels, layer.out_channels
 
@@ -69,8 +60,8 @@ def _last_layers(model: Module, blocks: Container[Module]) -> list[Module]:
 
     One within a block is left out if its result has a width that the blocks' layers take.
     """
-    layers = [m for m in model.modules() if isinstance(m, (torch.nn.Linear, *_CONVOLUTIONS))]
-    linear: list[Module] = [m for m in layers if isinstance(m, torch.nn.Linear)]
+    layers = [m for m in model.modules() if isinstance(m, (nn.Linear, *_CONVOLUTIONS))]
+    linear: list[Module] = [m for m in layers if isinstance(m, nn.Linear)]
     hidden_widths = {_widths(m)[0] for m in layers if m in blocks}
     last = (*linear[-1:], *layers[-1:])
     return [m for m in last if m not in blocks or _widths(m)[1] not in hidden_widths]
@@ -80,13 +71,8 @@ def _output_layers(model: Module, blocks: Container[Module]) -> list[Module]:
     """What a Transformers model declares, and what is named so or else comes last."""
     declaring: list[Any] = [m for m in model.modules() if hasattr(m, "get_output_embeddings")]
     declared = [m.get_output_embeddings() for m in declaring]
-    heads = [
-        layer
-        for name, head in model.named_modules()
-        if _HEAD.search(name)
-        for layer in head.modules()
-        if layer not in blocks
-    ]
+    named = (module for name, module in model.named_modules() if _HEAD.search(name))
+    heads = [layer for head in named for layer in head.modules() if layer not in blocks]
     if not heads:  # An autoencoder may define other layers after its decoder.
         decoders = [m for name, m in model.named_modules() if _DECODER.search(name)]
         last = (layer for whole in (model, *decoders) for layer in _last_layers(whole, blocks))
@@ -105,7 +91,7 @@ def _role(
         return Role.TABLE
     if sum(size > 1 for size in param.shape) < 2 or "bias" in leaf or "Norm" in kind:
         return Role.OTHER
-    is_embedding = isinstance(owner, (torch.nn.Embedding, torch.nn.EmbeddingBag))
+    is_embedding = isinstance(owner, (nn.Embedding, nn.EmbeddingBag))
     if is_outer or is_embedding or "embed" in name.lower():
         return Role.OUTER
     if param.dim() == 3 and "Conv" not in kind:
@@ -123,7 +109,7 @@ def of(model: Module, exclude: list[str]) -> Roles:
         for prefix, owner in modules.items()
         for full, param in owner.named_parameters(prefix, recurse=False)
     ]
-    if lazy := [name for name, p, _ in members if torch.nn.parameter.is_lazy(p)]:
+    if lazy := [name for name, p, _ in members if nn.parameter.is_lazy(p)]:
         raise ValueError(f"Muon.for_model: {lazy[0]!r} has no shape yet; run a forward pass first")
     blocks = _names_in_blocks(model)
     layers = _output_layers(model, blocks)

@@ -9,13 +9,7 @@ from stepwell.optim._contents import Rule
 from stepwell.optim._options import Group, Options, if_set, require, settings_in
 
 # What each group records of its steps, under the schedulefree package's keys.
-_FIRST_PROGRESS = {
-    "k": 0,
-    "lr_max": -1.0,
-    "weight_sum": 0.0,
-    "scheduled_lr": 0.0,
-    "train_mode": False,
-}
+_FIRST_PROGRESS = {"k": 0, "lr_max": -1.0, "weight_sum": 0.0, "scheduled_lr": 0.0}
 
 
 class _Rule(Rule):
@@ -78,7 +72,7 @@ class AdamWScheduleFree(Optimizer):
         **options: Unpack[Options],
     ) -> None:
         defaults = settings_in(locals(), "maximize") | if_set(maximize=maximize)
-        super().__init__(params, defaults | _FIRST_PROGRESS, **options)
+        super().__init__(params, defaults | _FIRST_PROGRESS | {"train_mode": False}, **options)
 
     def train(self) -> None:
         """Sets the weights to the point that training goes on from."""

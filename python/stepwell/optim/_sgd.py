@@ -44,7 +44,6 @@ class SGD(Optimizer, torch.optim.SGD):  # type: ignore[override]
         fused: bool | None = None,
         **options: Unpack[Options],
     ) -> None:
-        require(momentum >= 0, "momentum value", momentum)
         require(0 <= dampening <= 1, "dampening value", dampening)
         if nesterov and (momentum <= 0 or dampening != 0):
             raise ValueError("Nesterov momentum requires a momentum and zero dampening")

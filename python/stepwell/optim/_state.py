@@ -100,9 +100,8 @@ def _local_values(key: str, value: object, param: Tensor) -> Tensor:
         value = own_part(readable(key, value).to_dense(), param)
     own, device = readable(key, local(placed_like(value, param))), local(param).device
     # torch.optim.SGD keeps the buffer of a sparse gradient sparse.
-    return (
-        own if own.layout == torch.strided and own.device == device else own.to_dense().to(device)
-    )
+    is_ready = own.layout == torch.strided and own.device == device
+    return own if is_ready else own.to_dense().to(device)
 
 
 def empty_like(param: Tensor, dtype: DType) -> Tensor:

@@ -1,24 +1,40 @@
 """All that an optimizer knows of tables. A module's tables are one parameter, its handle."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
 
 from stepwell import _native, _torch_private
-from stepwell._link_protocol import TableLink, link_of
-from stepwell._rows import Team
+from stepwell._rows import Records, Team
+from stepwell._teams import Teams
 from stepwell._tensors import LINK
 from stepwell.optim._options import Group
 
 
+class TableLink(Protocol):
+    """What an optimizer may use of a handle's `Link`, whose package imports `stepwell.optim`."""
+
+    teams: Teams
+    optimizers: WeakSet[Any]  # Each of ours that holds the handle adds itself.
+
+    @property
+    def pending(self) -> Sequence[object] | None:
+        """An item for each kept gradient. None where a dense parameter's `.grad` would be."""
+
+    def records(self) -> Records:
+        """The gradients that wait for a step."""
+
+
+def link_of(handle: Tensor) -> TableLink:
+    link: TableLink = getattr(handle, LINK)
+    return link
+
+
 def is_handle(param: Tensor) -> bool:
     return hasattr(param, LINK)
-
-
-def has_gradients(handle: Tensor) -> bool:
-    return bool(link_of(handle).pending)
 
 
 def version_of_gradient(param: Any) -> int:

@@ -31,7 +31,7 @@ def is_request_for_state(contents: Contents) -> bool:
     if not trained or any(p.grad is None for p in trained):
         return False
     grads: list[Any] = [p.grad for p in trained if not _tables.is_handle(p)]
-    if any(_tables.is_handle(p) and _tables.has_gradients(p) for p in trained):
+    if any(_tables.is_handle(p) and _tables.link_of(p).pending for p in trained):
         return False
     return all(type(local(g)) is Tensor and not (g.is_sparse or local(g).any()) for g in grads)
 
@@ -84,6 +84,3 @@ class Templates:
                 "step: something was loaded into state_dict(), which for sharded weights holds "
                 "copies; pass it to set_state_dict() or load_state_dict()"
             )
-
-    def forget(self) -> None:
-        self._stateless = self._copy = None

@@ -71,9 +71,8 @@ class Embedding(paddle.nn.Layer):
         **options: Unpack[ModuleOptions],
     ) -> None:
         super().__init__()
-        settings: dict[str, Any] = {
-            ("dtype" if k == "row_dtype" else k): v for k, v in options.items()
-        }
+        settings: dict[str, Any] = dict(options)
+        settings.setdefault("dtype", settings.pop("row_dtype", "float32"))
         if "seed" not in settings:
             settings["seed"] = int(paddle.randint(0, 2**31 - 1).item())
         table = Table(dim, **settings)

@@ -29,9 +29,8 @@ def _with_gradients(params: Iterable[Any]) -> Pairs:
     pairs = []
     for param in params:
         grad = getattr(param, "main_grad", None)
-        if not param.stop_gradient and (
-            grad is not None or (grad := param._grad_ivar()) is not None
-        ):
+        grad = param._grad_ivar() if grad is None else grad
+        if grad is not None and not param.stop_gradient:
             pairs.append((param, grad))
     return pairs
 
@@ -160,11 +159,8 @@ class MergedStep(paddle.optimizer.Optimizer):
         Returns the limit on the norm that is left for that step, or 0, and the new gradients.
         """
         common, in_rule = self.regularization, (type(None), L2Decay)[: 1 + self._has_l2]
-        others = {
-            p.name
-            for p, _ in pairs
-            if type(getattr(p, "regularizer", None) or common) not in in_rule
-        }
+        kinds = {p.name: type(getattr(p, "regularizer", None) or common) for p, _ in pairs}
+        others = {name for name, kind in kinds.items() if kind not in in_rule}
         is_plain = type(clip) is paddle.nn.ClipGradByGlobalNorm and clip.clip_norm > 0
         if not others and (clip is None or (is_plain and not clip.should_comm_on_shard_dim)):
             return (0.0 if clip is None else clip.clip_norm), pairs
@@ -220,9 +216,8 @@ class MergedStep(paddle.optimizer.Optimizer):
             self._enter(group)
             for param in group["params"]:
                 if old := saved.pop(param.name, None):
-                    has_master = param.dtype in HALVES and (
-                        "master" in old or self._multi_precision
-                    )
+                    wants_master = "master" in old or self._multi_precision
+                    has_master = param.dtype in HALVES and wants_master
                     states[param.name] = State(param, self._needs(param, has_master), old)
                 elif not (param.stop_gradient or hasattr(param, LINK)):
                     without.append(param)

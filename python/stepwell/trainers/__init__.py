@@ -1,7 +1,5 @@
 """Joins a training framework to a Stepwell optimizer. Each is imported only when it is used."""
 
-from __future__ import annotations
-
 import importlib
 from typing import Any
 

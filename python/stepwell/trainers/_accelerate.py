@@ -4,8 +4,6 @@ It has no extension point for either, so its public methods are overridden. The 
 use are the accelerator's lists of what it has prepared.
 """
 
-from __future__ import annotations
-
 import contextlib
 import math
 from collections.abc import Iterable, Iterator
@@ -95,7 +93,7 @@ class _AcceleratorMixin(Mixin):
             return clip_now()  # No step does the same.
         (owner,) = owners
         if self._stepwell_clips_at_once and not owner.in_backward:
-            owner.request = ClipRequest(math.inf)  # So a step that is not finite is still skipped.
+            owner.driver.request = ClipRequest(math.inf)  # A non-finite step is still skipped.
             return clip_now()
 
         def measure() -> Tensor:

@@ -90,7 +90,7 @@ class _Deferred(ClipRequest):
         self._unwatch()
         control = self._pending[0]
         if _gradient_versions(control) not in (self._versions, []):
-            control.request = None
+            control.driver.request = None
             self.done(torch.tensor(math.nan))
             raise RuntimeError(
                 "attach: gradients were changed after the call to clip them, which had only noted "
@@ -100,7 +100,7 @@ class _Deferred(ClipRequest):
     def settle(self) -> None:
         self.before_step()
         control, clip_now, _ = self._pending
-        control.request = ClipRequest(math.inf)  # So a step that is not finite is still skipped.
+        control.driver.request = ClipRequest(math.inf)  # A non-finite step is still skipped.
         were_freed = self._versions and not _gradient_versions(control)
         self.done(torch.tensor(math.nan) if were_freed else clip_now())
 
@@ -128,24 +128,24 @@ def defer(
     only the norm is read early, `measure` can give that without clipping.
     """
     if control.in_backward:
-        limits = control.option("max_grad_norm"), getattr(control.request, "limit", None)
+        limits = control.option("max_grad_norm"), getattr(control.driver.request, "limit", None)
         if min(filter(None, limits), default=math.nan) <= limit:
-            control.request = control.request or ClipRequest(math.inf)
-            return _PendingNorm.of(control.request)
+            control.driver.request = control.driver.request or ClipRequest(math.inf)
+            return _PendingNorm.of(control.driver.request)
         raise RuntimeError(
             "attach: in_backward=True has already used these gradients, so it is too late to clip "
             f"them; give the optimizer max_grad_norm={limit}"
         )
     settle(control)
-    control.request = request = _Deferred(control, float(limit), clip_now, measure)
+    control.driver.request = request = _Deferred(control, float(limit), clip_now, measure)
     request.watch()
     return _PendingNorm.of(request)
 
 
 def settle(control: Control) -> None:
     """Does a clipping that was left to the step, as something else is about to come first."""
-    if isinstance(control.request, _Deferred):
-        control.request.settle()
+    if isinstance(control.driver.request, _Deferred):
+        control.driver.request.settle()
 
 
 def _call(_: type, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -1,7 +1,5 @@
 """What attaching means for an optimizer, whatever the framework."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -58,7 +56,7 @@ def join(control: Control, options: dict[str, Any], scaler: Any, accumulates: bo
     # Accumulated gradients take their memory anyway, and the ordinary step clips exactly.
     control.configure(options | ({"in_backward": False} if accumulates else {}))
     control.adopt_loaded_tensors()  # A trainer drops its checkpoint once it has loaded it.
-    control.request = None
+    control.driver.request = None
     if scaler is not None and control.in_backward:
         raise ValueError(
             "attach: in_backward=True cannot work under the trainer's GradScaler; train in bf16, "
@@ -125,6 +123,6 @@ def switch(optimizers: Iterable[Any], *, train: bool) -> None:
 def after_training(optimizers: Iterable[Any]) -> None:
     """Leaves the weights for evaluation, unless they are those of half a step."""
     for control in controls_of(optimizers):
-        control.request = None
+        control.driver.request = None
         with contextlib.suppress(RuntimeError):
             control.switch(train=False)

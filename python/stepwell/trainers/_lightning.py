@@ -1,7 +1,5 @@
 """Lightning: its precision plugin scales, clips and steps, so that is what is overridden."""
 
-from __future__ import annotations
-
 import contextlib
 import sys
 from collections.abc import Iterator, Sequence
@@ -35,14 +33,14 @@ class _PrecisionMixin(Mixin):
         for control in _joining.ours_among(optimizers):
             _joining.join(control, self._stepwell_options, scaler, accumulates)
             control.hold()
-            control.always_measure(True)
+            control.driver.always_measures = True
         self._stepwell_optimizers, self._stepwell_norms = optimizers, {}
         return super().connect(model, optimizers, lr_schedulers)
 
     def teardown(self) -> None:
         for control in _joining.controls_of(self._stepwell_optimizers):
-            control.request = None
-            control.always_measure(False)
+            control.driver.request = None
+            control.driver.always_measures = False
         self._stepwell_optimizers = ()
         super().teardown()
 

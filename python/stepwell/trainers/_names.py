@@ -1,7 +1,5 @@
 """Which of our optimizers stands for the one that Transformers' arguments name."""
 
-from __future__ import annotations
-
 import copy
 import inspect
 from typing import Any, NamedTuple
@@ -78,9 +76,8 @@ def replacement(
         raise TypeError(f"attach: Stepwell has nothing to replace {original!r} with; leave it out")
     if chosen not in (None, same):
         # Adam's betas and epsilon mean the same only in a rule that has betas.
-        accepted = inspect.signature(
-            chosen.for_model if chosen is optim.Muon else chosen
-        ).parameters
+        builder = chosen.for_model if chosen is optim.Muon else chosen
+        accepted = inspect.signature(builder).parameters
         foreign = {"fused"} | ({"betas", "eps", *_FIXED_RATE} - accepted.keys())
         foreign |= set() if "betas" in accepted else {"eps"}
         arguments = {name: value for name, value in arguments.items() if name not in foreign}

@@ -1,7 +1,5 @@
 """A GradScaler that leaves both unscaling and the search for overflows to the optimizer's step."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

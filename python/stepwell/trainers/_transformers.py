@@ -3,8 +3,6 @@
 It clips, scales and steps through its Accelerator, so _accelerate.py does the rest.
 """
 
-from __future__ import annotations
-
 import contextlib
 import functools
 from collections.abc import Iterable, Iterator
@@ -202,9 +200,8 @@ class _TrainerMixin(Mixin):
                 "attach: with save_only_model, checkpoints hold only what is published, which a "
                 "resume or load_best_model_at_end would not restore; set save_only_model=False"
             )
-        self._stepwell_before_resume = (
-            _parameters_of(self.model) if resume_from_checkpoint else None
-        )
+        before = _parameters_of(self.model) if resume_from_checkpoint else None
+        self._stepwell_before_resume = before
         try:
             return super().train(resume_from_checkpoint, *arguments, **keywords)
         finally:

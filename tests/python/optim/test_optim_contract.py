@@ -270,4 +270,6 @@ def test_the_rules_of_tables_have_the_librarys_settings_and_defaults():
         del native[refused]
     assert sorted(native) == sorted(stepwell.rules.__all__)
     for name, settings in native.items():
-        assert vars(getattr(stepwell.rules, name)()) == stepwell._settings.python_fields(settings)
+        if "beta1" in settings:
+            settings["betas"] = settings.pop("beta1"), settings.pop("beta2")
+        assert vars(getattr(stepwell.rules, name)()) == settings
