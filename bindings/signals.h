@@ -1,9 +1,9 @@
 // Holding signals back from Python while a table is saved or loaded, and noticing them meanwhile.
 //
 // A Python handler that ran in the middle of a save would find the table and the folder locked.
-// So the process's handlers are swapped for one that only takes a note. The job reads the notes
-// without the GIL, and the signals are raised again when it has ended. The policy, of which signal
-// stops a job and what happens then, is in python/stepwell/_signals.py.
+// So the process's handlers are swapped for one that only takes a note. The operation reads the
+// notes without the GIL, and the signals are raised again when it has ended. The policy, of which
+// signal stops an operation and what happens then, is in python/stepwell/_signals.py.
 #pragma once
 
 #include <unistd.h>
@@ -18,15 +18,15 @@
 
 namespace stepwell::python {
 
-/// Thrown out of a job that a held signal has stopped.
+/// Thrown out of an operation that a held signal has stopped.
 struct Interrupted : std::exception {
-  const char* what() const noexcept override { return "a signal has stopped the job"; }
+  const char* what() const noexcept override { return "a signal has stopped the operation"; }
 };
 
 /// Holds signals back from its construction until release(). Only the main thread may hold any.
 class HeldSignals {
  public:
-  /// A signal's number, and the share of a job up to which it stops that job.
+  /// A signal's number, and the share of an operation up to which it stops that operation.
   using Limits = std::vector<std::pair<int, double>>;
 
   /// Inside another one, as in a progress callback, it holds nothing and stops nothing.
@@ -61,7 +61,7 @@ class HeldSignals {
 
   bool released() const { return released_; }
 
-  /// Throws Interrupted if a signal has arrived that stops this thread's job at this share.
+  /// Throws Interrupted if a signal has arrived that stops this thread's operation at this share.
   static void check(double done) {
     if (!innermost_) return;
     for (const auto& [number, share] : innermost_->limits_) {

@@ -112,11 +112,11 @@ struct TableStats {
 };
 
 /// Receives the share of a save or a load that is done, from 0 to 1. It is called on the caller's
-/// thread about once per megabyte, and also while the job waits for a lock.
+/// thread about once per megabyte, and also while the operation waits for a lock.
 ///
-/// It may throw, which abandons the job; it is never called once a save has committed. It may call
-/// the table's const methods. The other methods throw Error, as does a save to the folder in use.
-/// It must not wait for another thread that uses the table.
+/// It may throw, which abandons the operation; it is never called once a save has committed. It may
+/// call the table's const methods. The other methods throw Error, as does a save to the folder in
+/// use. It must not wait for another thread that uses the table.
 using Progress = std::function<void(double)>;
 
 struct SaveOptions {

@@ -34,10 +34,10 @@ _RULE_FIELDS = [f.name for name in rules.__all__ for f in dataclasses.fields(get
 _SETTINGS = frozenset([*LIMITS, *_CONSTRUCTOR_ONLY, "rule", *_RULE_FIELDS])
 
 
-class Team:
-    """Tables that are read by one call, and updated by one. Any table is also a team of one."""
+class TableSet:
+    """Tables that are read by one call, and updated by one. Any table is also a set of one."""
 
-    _is_read_first: ClassVar[bool] = False  # Before the other teams of its module.
+    _is_read_first: ClassVar[bool] = False  # Before the other table sets of its module.
     _is_read_only: ClassVar[bool] = False  # A Snapshot: its rows are in an export, and never train.
     # Whether all ranks must take part in the next step, even those that have no gradient.
     _awaits_step = False
@@ -56,14 +56,14 @@ class Team:
         embed(self._natives(), ticket, counts, out)
 
     def _executor(self, records: Records) -> TableUpdate | None:
-        """The team's part in a step, or None if it has none. The step has written nothing yet."""
+        """The set's part in a step, or None if it has none. The step has written nothing yet."""
         return executor(self._natives(), records) if records else None
 
     def _after_step(self) -> None:
-        """Runs after a step that had this team's executor. It must raise no Exception."""
+        """Runs after a step that had this table set's executor. It must raise no Exception."""
 
 
-class LocalTeam(Team):
+class LocalSet(TableSet):
     """Tables whose rows are all in this process."""
 
     def __init__(self, tables: Sequence[Rows]) -> None:
@@ -73,13 +73,13 @@ class LocalTeam(Team):
         return [*map(native_of, self._tables)]
 
 
-class Rows(Team):
+class Rows(TableSet):
     """What `stepwell.nn` and the optimizers need of a table, and what all tables have in common."""
 
     # Whether other processes train the same rows.
     _is_shared: ClassVar[bool] = False
     # Tables of a module that have the same one are joined by it. With None, each works alone.
-    _team_class: ClassVar[type[Team] | None] = None
+    _set_class: ClassVar[type[TableSet] | None] = None
     _has_other_workers = False  # Whether Ray workers train the rows without waiting for each other.
     # For a table that is spread over ranks: which shard this process has, and of how many.
     _shard: tuple[int, int] | None = None

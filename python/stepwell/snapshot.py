@@ -11,14 +11,14 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from stepwell import _native
-from stepwell._rows import Floats, Keys, Records, Rows, Team
+from stepwell._rows import Floats, Keys, Records, Rows, TableSet
 from stepwell._signals import interruptibly
 from stepwell._table_arguments import as_keys, native_options, whole
 
 __all__ = ["Snapshot"]
 
 
-class _SnapshotTeam(Team):
+class _SnapshotSet(TableSet):
     """The snapshots of one module. They only look up, also in training, and take no gradients."""
 
     def __init__(self, snapshots: Sequence[Snapshot]) -> None:
@@ -53,7 +53,7 @@ class Snapshot(Rows):
 
     _is_shared = True
     _is_read_only = True
-    _team_class = _SnapshotTeam
+    _set_class = _SnapshotSet
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._mapped = _native.Snapshot(path)

@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike, NDArray
 from stepwell import _native
 from stepwell import init as initializers
 from stepwell._paddle_parts import unzipped
-from stepwell._rows import Floats, Keys, LocalTeam, TrainableRows
+from stepwell._rows import Floats, Keys, LocalSet, TrainableRows
 from stepwell._signals import interruptibly
 from stepwell._table_arguments import (
     Duplicates,
@@ -72,7 +72,7 @@ class Table(TrainableRows):
     ([0.5, 0.0], 1)
     """
 
-    _team_class = LocalTeam
+    _set_class = LocalSet
 
     def __init__(
         self,

@@ -14,10 +14,10 @@ from torch.nn import Module
 from stepwell import _native, table
 from stepwell._table_arguments import row_type
 from stepwell.checkpoint import _blocks
-from stepwell.checkpoint._job import Job
 from stepwell.checkpoint._manifest import no_checkpoint
 from stepwell.checkpoint._match import Match, skip_matching
 from stepwell.checkpoint._model import LiveModel
+from stepwell.checkpoint._operation import Operation
 from stepwell.checkpoint._optimizers import Optimizers, live_optimizers
 from stepwell.checkpoint._values import DTYPES, Encoded, MalformedError, decode
 
@@ -52,9 +52,9 @@ def load(
 
     Whatever it raises, the model and the optimizers are as they were.
     """
-    job = Job(_CALL, progress)
+    operation = Operation(_CALL, progress)
     try:
-        return job.run(lambda: _Load(job, skip).run(path, model, optimizer))
+        return operation.run(lambda: _Load(operation, skip).run(path, model, optimizer))
     except _NothingSavedError:
         raise no_checkpoint(Path(path)) from None
     except FileNotFoundError as error:  # As from a hook. The caller would start its run afresh.
@@ -70,13 +70,13 @@ class _NothingSavedError(Exception):
 class _Load:
     """One attempt at a load. Its methods are the stages, in their order."""
 
-    def __init__(self, job: Job, skip: Sequence[str]) -> None:
-        self._job, self._patterns = job, skip
+    def __init__(self, operation: Operation, skip: Sequence[str]) -> None:
+        self._operation, self._patterns = operation, skip
 
     def run(self, path: table.Path, model: Module, given: Optimizers) -> Any:
-        job = self._job
+        operation = self._operation
         with contextlib.ExitStack() as cleanup:
-            found = set(job.on_each_rank(lambda: self._open(Path(path), cleanup)))
+            found = set(operation.on_each_rank(lambda: self._open(Path(path), cleanup)))
             if found == {None}:
                 raise _NothingSavedError
             if len(found) > 1:
@@ -84,13 +84,13 @@ class _Load:
                     f"{path}: the ranks see different checkpoints there, or only some see one; "
                     "all must load from one shared folder"
                 )
-            job.on_each_rank(lambda: self._read(model, given))
+            operation.on_each_rank(lambda: self._read(model, given))
         # Optimizers and hooks may still refuse, so all but the last step can be undone.
         with contextlib.ExitStack() as undo:
-            if any(job.on_each_rank(self._model.may_fail_half_way)):
-                job.on_each_rank(lambda: self._model.prepare_undo(undo))
-            job.on_each_rank(lambda: self._load_optimizers(undo))
-            job.on_each_rank(lambda: self._model.load_values(self._values))
+            if any(operation.on_each_rank(self._model.may_fail_half_way)):
+                operation.on_each_rank(lambda: self._model.prepare_undo(undo))
+            operation.on_each_rank(lambda: self._load_optimizers(undo))
+            operation.on_each_rank(lambda: self._model.load_values(self._values))
             undo.pop_all()
         self._model.take_tables(self._tables)
         resumed_from[model] = self._path.parent.resolve(), self._manifest["number"]
@@ -100,17 +100,18 @@ class _Load:
         """Returns what tells this checkpoint from all others, or None if there is none."""
         if not _native.checkpoint_exists(path):
             return None
-        self._reader = _native.ModelReader(path, self._job.rank)
+        self._reader = _native.ModelReader(path, self._operation.rank)
         cleanup.callback(self._reader.close)
         self._path, self._manifest = self._reader.path(), json.loads(self._reader.manifest())
         return tuple(header["file"] for header in self._manifest["headers"][:1])
 
     def _read(self, model: Module, given: Optimizers) -> None:
-        job, files, ranks = self._job, self._manifest["files"], self._manifest["world_size"]
+        operation = self._operation
+        files, ranks = self._manifest["files"], self._manifest["world_size"]
         self._model = LiveModel(_CALL, model)
         self._optimizers = live_optimizers(_CALL, given, self._model.parameter_names)
-        self._saved = saved = Match(self._path, self._manifest, job.rank, job.size)
-        job.expect(sum(files.values()) // (1 if job.size == 1 else ranks))
+        self._saved = saved = Match(self._path, self._manifest, operation.rank, operation.size)
+        operation.expect(sum(files.values()) // (1 if operation.size == 1 else ranks))
         try:
             skip_matching(self._patterns, saved, self._model, self._optimizers)
             saved.check_values(self._model)
@@ -128,10 +129,10 @@ class _Load:
         for live, place in zip(self._model.tables, places, strict=True):
             shard, shards = live.rows._shard or (0, 1)
             dtype = row_type(live.rows.dtype)
-            progress = job.stage(table_bytes // ranks // len(places))
+            progress = operation.stage(table_bytes // ranks // len(places))
             self._tables.append(self._reader.read_table(place, dtype, shard, shards, progress))
         self._model.warn_of_replaced_settings(self._tables)
-        job.report(1)
+        operation.report(1)
 
     def _decode(self, encoded: Encoded, like: Tensor | None, rank: int | None = None) -> Any:
         owner = self._saved.rank if rank is None else rank
@@ -142,7 +143,7 @@ class _Load:
                 raise MalformedError(f"a tensor cannot have the type {saved['dtype']!r}")
 
             def fill(block: _blocks.Block, out: _blocks.Bytes) -> None:
-                self._reader.read(label, owner, block, out, self._job.stage(out.nbytes))
+                self._reader.read(label, owner, block, out, self._operation.stage(out.nbytes))
 
             return _blocks.read_tensor(fill, saved["shape"], dtype, like)
 

@@ -9,9 +9,9 @@ from torch.nn import Module
 from stepwell import _native, table
 from stepwell._table_arguments import whole
 from stepwell.checkpoint._blocks import add_tensor
-from stepwell.checkpoint._job import Job
 from stepwell.checkpoint._load import resumed_from
 from stepwell.checkpoint._model import LiveModel
+from stepwell.checkpoint._operation import Operation
 from stepwell.checkpoint._optimizers import Optimizers, live_optimizers
 from stepwell.checkpoint._values import Encoder
 
@@ -43,8 +43,8 @@ def save(
         keep: How many checkpoints the folder keeps, counting this one.
         progress: Called with the share of this rank's work that is done. It may raise to stop.
     """
-    job = Job(_CALL, progress)
-    return job.run(lambda: _Save(job).run(path, model, optimizer, delta, extra, keep))
+    operation = Operation(_CALL, progress)
+    return operation.run(lambda: _Save(operation).run(path, model, optimizer, delta, extra, keep))
 
 
 def _contents_of(
@@ -67,35 +67,35 @@ def _contents_of(
 class _Save:
     """One attempt at a save. C++ does each stage, and this carries its messages between ranks."""
 
-    def __init__(self, job: Job) -> None:
-        self._job = job
+    def __init__(self, operation: Operation) -> None:
+        self._operation = operation
 
     def run(
         self, path: table.Path, model: Module, given: Optimizers, delta: bool, extra: Any, keep: int
     ) -> None:
-        job = self._job
+        operation, report = self._operation, self._operation.report
 
         def offer() -> str:
             self._model = LiveModel(_CALL, model)
-            contents = _contents_of(self._model, given, extra, job.rank)
+            contents = _contents_of(self._model, given, extra, operation.rank)
             folder, number = resumed_from.get(model, (None, None))
             resumed = number if folder == Path(path).resolve() else None
             options = bool(delta), whole("keep", keep), resumed
-            self._writer = _native.ModelWriter(Path(path), contents, *options, job.rank)
+            self._writer = _native.ModelWriter(Path(path), contents, *options, operation.rank)
             cleanup.callback(self._writer.close)
-            return self._writer.offer(job.size, job.report)
+            return self._writer.offer(operation.size, report)
 
         with contextlib.ExitStack() as cleanup:
-            offers = job.on_each_rank(offer)
-            plan = job.on_first_rank(lambda: self._writer.begin(offers, job.report))
-            reports = job.on_each_rank(lambda: self._write(plan))
-            receipt = job.on_first_rank(lambda: self._writer.commit(reports, job.report))
+            offers = operation.on_each_rank(offer)
+            plan = operation.on_first_rank(lambda: self._writer.begin(offers, report))
+            reports = operation.on_each_rank(lambda: self._write(plan))
+            receipt = operation.on_first_rank(lambda: self._writer.commit(reports, report))
             self._writer.confirm(receipt)
         resumed_from.pop(model, None)
 
     def _write(self, plan: str) -> str:
-        report = self._writer.write(plan, self._job.report)
-        self._job.report(1)
+        report = self._writer.write(plan, self._operation.report)
+        self._operation.report(1)
         if self._model.has_changed():
             raise RuntimeError(
                 f"{_CALL}: the model was trained meanwhile, so the checkpoint would mix several "

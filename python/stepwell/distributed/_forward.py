@@ -42,7 +42,7 @@ def starts_of(sizes: list[int]) -> list[int]:
 
 
 class Forward:
-    """Runs the forward passes of one team of sharded tables."""
+    """Runs the forward passes of one set of sharded tables."""
 
     def __init__(self, group: dist.ProcessGroup, name: str) -> None:
         self._group, self._name = group, name

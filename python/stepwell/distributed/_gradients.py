@@ -18,7 +18,7 @@ from stepwell.distributed._forward import Pull, starts_of
 
 
 class Outgoing(NamedTuple):
-    """The gradients of one team of tables on this rank."""
+    """The gradients of one table set on this rank."""
 
     dims: list[int]
     lr_scales: Sequence[float]
@@ -28,7 +28,7 @@ class Outgoing(NamedTuple):
 
 
 class Incoming(NamedTuple):
-    """All ranks' gradients for this rank's shards of one team of tables."""
+    """All ranks' gradients for this rank's shards of one table set."""
 
     records: Records
     dropped: Sequence[int] = ()  # By table: what this rank did not send, as the keys had no row.
@@ -52,30 +52,30 @@ def _split_by_array(message: NDArray[Any], sizes: NDArray[np.int64]) -> list[NDA
 
 
 def exchange(
-    group: dist.ProcessGroup, teams: Sequence[Outgoing], failure: Exception | None
+    group: dist.ProcessGroup, parts: Sequence[Outgoing], failure: Exception | None
 ) -> list[Incoming]:
-    """Returns what has arrived for each team.
+    """Returns what has arrived for each table set.
 
     If any rank passes a `failure`, or cannot sum its gradients, this raises on all ranks.
     """
-    arrived = send_without_keys(group, teams, failure is None)
-    return send_with_keys(group, teams, failure) if arrived is None else arrived
+    arrived = send_without_keys(group, parts, failure is None)
+    return send_with_keys(group, parts, failure) if arrived is None else arrived
 
 
 def send_without_keys(
-    group: dist.ProcessGroup, teams: Sequence[Outgoing], usual: bool
+    group: dist.ProcessGroup, parts: Sequence[Outgoing], usual: bool
 ) -> list[Incoming] | None:
-    """One message, for a step in which each team's gradient is that of its one pull.
+    """One message, for a step in which each table set's gradient is that of its one pull.
 
     Both ends still know that pull's keys, so only the gradients travel, laid out like the rows that
     came. The first float for each rank says whether the sender's step is of this kind, with finite
     sums. Unless all say so, every rank returns None.
     """
-    if any(team.pulls > 1 for team in teams):
+    if any(part.pulls > 1 for part in parts):
         return None
     arrays: list[Floats] = []
     ranks, counts = group.size(), []
-    for *_, records, _, pull in teams:
+    for *_, records, _, pull in parts:
         counts.append((pull.request.float_counts, pull.incoming) if pull else ([1] * ranks,) * 2)
         arrays.append(np.empty(sum(counts[-1][0]), np.float32))
         usual &= len(records) == (1 if pull else 0)
@@ -97,27 +97,27 @@ def send_without_keys(
     grads = _split_by_array(all_to_all(group, _join_by_rank(arrays, sizes), *totals), incoming)
     if not grads[0][starts_of(counts[0][1])].all():
         return None
-    pulls = (team.last_pull for team in teams)
+    pulls = (part.last_pull for part in parts)
     return [Incoming([(p.answered, g)] if p else []) for p, g in zip(pulls, grads, strict=True)]
 
 
-def _pack(team: Outgoing, ranks: int) -> list[tuple[Any, ...]]:
+def _pack(part: Outgoing, ranks: int) -> list[tuple[Any, ...]]:
     """For each table: its keys and their sums rank by rank, their numbers, and those dropped."""
-    if team.records:
-        return list(_native.pack_gradients(team.records, ranks, 1 / ranks))
+    if part.records:
+        return list(_native.pack_gradients(part.records, ranks, 1 / ranks))
     no_keys = np.empty(0, np.int64)
-    return [(no_keys, np.empty((0, dim), np.float32), [0] * ranks, 0) for dim in team.dims]
+    return [(no_keys, np.empty((0, dim), np.float32), [0] * ranks, 0) for dim in part.dims]
 
 
 def send_with_keys(
-    group: dist.ProcessGroup, teams: Sequence[Outgoing], failure: Exception | None
+    group: dist.ProcessGroup, parts: Sequence[Outgoing], failure: Exception | None
 ) -> list[Incoming]:
     """Three messages, for any step: sizes, keys, and each key's sum over all backward passes."""
-    ranks, dims = group.size(), np.array([dim for team in teams for dim in team.dims])
+    ranks, dims = group.size(), np.array([dim for part in parts for dim in part.dims])
     try:
         if failure:
             raise failure
-        packed = [table for team in teams for table in _pack(team, ranks)]
+        packed = [table for part in parts for table in _pack(part, ranks)]
         keys, grads, counts, dropped = zip(*packed, strict=True)
         sizes = np.ascontiguousarray(np.array(counts, np.int64).T)
         messages = _join_by_rank(keys, sizes), _join_by_rank(grads, sizes)
@@ -133,9 +133,9 @@ def send_with_keys(
         arrived.append(_split_by_array(all_to_all(group, message, *totals), incoming * widths))
     own_keys, own_grads = arrived
     result = []
-    for team, first in zip(teams, starts_of([len(team.dims) for team in teams]), strict=True):
-        tables = slice(first, first + len(team.dims))
-        shapes = [(dim, "", scale) for dim, scale in zip(team.dims, team.lr_scales, strict=True)]
+    for part, first in zip(parts, starts_of([len(part.dims) for part in parts]), strict=True):
+        tables = slice(first, first + len(part.dims))
+        shapes = [(dim, "", scale) for dim, scale in zip(part.dims, part.lr_scales, strict=True)]
         ticket = _native.ticket_for(own_keys[tables], shapes)
         result.append(Incoming([(ticket, np.concatenate(own_grads[tables]))], dropped[tables]))
     return result

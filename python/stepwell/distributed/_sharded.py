@@ -29,7 +29,7 @@ from stepwell._table_arguments import (
     type_name,
 )
 from stepwell.distributed._collectives import on_all_ranks
-from stepwell.distributed._sharded_team import ShardedTeam
+from stepwell.distributed._sharded_set import ShardedSet
 from stepwell.nn._module import TableModule
 from stepwell.rules import Rule
 from stepwell.table import ExportType, Path, Table
@@ -51,9 +51,9 @@ def _or_world(group: _Group | None) -> _Group:
     return group
 
 
-def _interruptibly(group: _Group, job: Callable[[], _Result]) -> _Result:
-    """Runs a long job of all ranks, which Ctrl-C on any of them stops on all."""
-    return interruptibly(job, functools.partial(on_all_ranks, group, "a signal handler"))
+def _interruptibly(group: _Group, operation: Callable[[], _Result]) -> _Result:
+    """Runs a long operation of all ranks, which Ctrl-C on any of them stops on all."""
+    return interruptibly(operation, functools.partial(on_all_ranks, group, "a signal handler"))
 
 
 class ShardedTable(Rows):
@@ -65,10 +65,10 @@ class ShardedTable(Rows):
     """
 
     _is_shared = True
-    _team_class = ShardedTeam
+    _set_class = ShardedSet
     _group: _Group
     _name: str  # The same on all ranks.
-    _alone: ShardedTeam  # For lookup().
+    _alone: ShardedSet  # For lookup().
 
     def __init__(self) -> None:
         raise TypeError("a ShardedTable comes from shard() or ShardedTable.load()")
@@ -80,7 +80,7 @@ class ShardedTable(Rows):
         table._native, table._group = native, group
         table._shard = group.rank(), group.size()
         table._name = f"sharded table {_tables_made[group.group_name]}"
-        table._alone = ShardedTeam([weakref.proxy(table)])
+        table._alone = ShardedSet([weakref.proxy(table)])
         return table
 
     def _on_all_ranks(self, method: str, work: Callable[[], _Result]) -> list[_Result]:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from stepwell import _native, _torch_private
 from stepwell._process_groups import has_several_ranks
-from stepwell._teams import Teams
+from stepwell._table_sets import TableSets
 from stepwell.nn import _stand_in
 from stepwell.nn._records import Record
 
@@ -32,13 +32,13 @@ def _memory(device: torch.device) -> Tensor:
 class RowGradient(Tensor):
     """Holds the gradients of a module's passes. It is float32, as they are."""
 
-    teams: Teams
+    table_sets: TableSets
     records: list[Record]  # The link has the same list.
 
     @staticmethod
-    def of(teams: Teams, records: list[Record], device: torch.device) -> RowGradient:
+    def of(table_sets: TableSets, records: list[Record], device: torch.device) -> RowGradient:
         gradient: RowGradient = _memory(device).as_subclass(RowGradient)
-        gradient.teams, gradient.records = teams, records
+        gradient.table_sets, gradient.records = table_sets, records
         return gradient
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
@@ -66,13 +66,13 @@ class RowGradient(Tensor):
 
     def _squared_norm(self, *, exact: bool) -> float:
         """Unless `exact`, it may be 0 in place of any finite number."""
-        divided = self.teams.divide([record.read() for record in self.records])
-        trained = (own for team, own in divided if own and not team._is_read_only)
+        divided = self.table_sets.divide([record.read() for record in self.records])
+        trained = (own for table_set, own in divided if own and not table_set._is_read_only)
         return sum(_native.squared_norm(own, exact) for own in trained)
 
     def _is_finite(self) -> bool:
         """For a sharded table, on all ranks."""
-        first = self.teams.all[0]
+        first = self.table_sets.all[0]
         if has_several_ranks() and not hasattr(first, "_holds_on_all_ranks"):
             raise RuntimeError(
                 "GradScaler would skip other steps on each rank, as each has its own gradient for "
@@ -154,7 +154,7 @@ def _copy(gradient: RowGradient, memory: Tensor | None = None) -> RowGradient:
     with _torch_private.without_torch_function():
         memory = gradient.clone() if memory is None else memory
         copy: RowGradient = memory.as_subclass(RowGradient)
-    copy.teams, copy.records = gradient.teams, list(gradient.records)
+    copy.table_sets, copy.records = gradient.table_sets, list(gradient.records)
     return copy
 
 
@@ -180,7 +180,7 @@ def _zero(gradient: RowGradient, value: Any = 0) -> RowGradient:
 
 
 def _assign(gradient: RowGradient, other: Tensor) -> None:
-    if not isinstance(other, RowGradient) or other.teams is not gradient.teams:
+    if not isinstance(other, RowGradient) or other.table_sets is not gradient.table_sets:
         raise _refusal("an assignment to .data")
     gradient.records[:] = other.records
 

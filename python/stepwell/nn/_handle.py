@@ -107,12 +107,14 @@ class Handle(Detached, Parameter):
     @grad.setter
     def grad(self, value: Tensor | None) -> None:
         link = self._stepwell_link
-        if value is None or (isinstance(value, RowGradient) and value.teams is link.teams):
+        if value is None or (
+            isinstance(value, RowGradient) and value.table_sets is link.table_sets
+        ):
             link.set_gradient(value)
         elif isinstance(value, RowGradient) or torch.count_nonzero(value):
             raise _refusal("an assignment to .grad")
         else:
-            link.set_gradient(RowGradient.of(link.teams, [], self.device))
+            link.set_gradient(RowGradient.of(link.table_sets, [], self.device))
 
     @grad.deleter
     def grad(self) -> None:

@@ -12,7 +12,7 @@ from torch import Tensor
 from stepwell import _native
 from stepwell._process_groups import has_several_ranks
 from stepwell._rows import Records, Rows
-from stepwell._teams import Teams
+from stepwell._table_sets import TableSets
 from stepwell.nn import _optimizer_checks
 from stepwell.nn._gradient import RowGradient
 from stepwell.nn._records import Record, summed
@@ -47,11 +47,11 @@ class Link:
 
     def take_tables(self, tables: dict[str, Rows]) -> None:
         """They may be the same objects with other rows. The gradient stays, as it goes by id."""
-        self.teams = Teams(list(tables.values()), self._lr_scales)
+        self.table_sets = TableSets(list(tables.values()), self._lr_scales)
         self.tables = tables
         self._has_stepped = False
         if self._stand_in is not None:
-            self._stand_in.teams = self.teams
+            self._stand_in.table_sets = self.table_sets
 
     def __reduce__(self) -> tuple[Any, ...]:
         """The gradient is left out, as a parameter's is."""
@@ -62,10 +62,10 @@ class Link:
 
     def gradient(self, handle: Tensor) -> RowGradient | None:
         """The handle's `.grad`."""
-        if self.pending is None and self.teams.all[0]._awaits_step:
+        if self.pending is None and self.table_sets.all[0]._awaits_step:
             self.pending = []
         if self.pending is not None and self._stand_in is None:
-            self._stand_in = RowGradient.of(self.teams, self.pending, handle.device)
+            self._stand_in = RowGradient.of(self.table_sets, self.pending, handle.device)
         return self._stand_in
 
     def set_gradient(self, gradient: RowGradient | None) -> None:
@@ -73,14 +73,14 @@ class Link:
 
     def check_ranks(self) -> None:
         """Raises if every rank of a job is about to train a separate table by mistake."""
-        if not (self.local or self.teams.are_shared) and has_several_ranks():
+        if not (self.local or self.table_sets.are_shared) and has_several_ranks():
             raise RuntimeError(
                 "each rank would train a table of its own, and they would drift apart; call "
                 "stepwell.distributed.shard(model), or pass local=True if that is what you want"
             )
 
     def _check_process(self, handle: Tensor) -> None:
-        if handle.is_cpu and handle.is_shared() and not (self.local or self.teams.are_shared):
+        if handle.is_cpu and handle.is_shared() and not (self.local or self.table_sets.are_shared):
             raise RuntimeError(
                 "this process shares the model's parameters with another, but would train its own "
                 "copy of the table's rows; use a stepwell.distributed.ParameterServer to share "
@@ -94,7 +94,7 @@ class Link:
         self.check_ranks()
         if self.process != os.getpid():
             self._check_process(handle)
-        if self.teams.have_other_workers:
+        if self.table_sets.have_other_workers:
             _optimizer_checks.warn_if_dense_weights_train(self)
         record = Record(ticket, grad, torch.is_grad_enabled())
         with self._lock:
@@ -118,7 +118,7 @@ class Link:
             )
         if not self._has_stepped:
             for table in self.tables.values():
-                table._trained_through = weakref.ref(self.teams)
+                table._trained_through = weakref.ref(self.table_sets)
             self._has_stepped = True
         self.steps_begun += 1
         return [*map(Record.read, self.pending)]

@@ -208,7 +208,7 @@ class TableModule(torch.nn.Module):
                 f"load_state_dict: a table has no {prefix}weight. Take it out of the state, pass "
                 "it to module.table.assign(ids, rows), and load the rest with strict=False"
             )
-        if f"{prefix}handle" in keys and not self._link.teams.are_shared:
+        if f"{prefix}handle" in keys and not self._link.table_sets.are_shared:
             raise RuntimeError(
                 f"load_state_dict: the state has {prefix}handle, but not {prefix}_extra_state, "
                 "which holds the rows. Save both, or remove both to leave the table as it is"
@@ -270,12 +270,12 @@ class TableModule(torch.nn.Module):
                     self._check_repeating(count)
             rows = _FLOATS.new_empty(*shape)
         except Exception:
-            with link.teams.checking_arguments():
+            with link.table_sets.checking_arguments():
                 raise
-        link.teams.embed(ticket, training and count, rows)
+        link.table_sets.embed(ticket, training and count, rows)
         if dtype is not torch.float32 or not place.is_cpu:
             rows = rows.to(place.device, dtype)
-        anchor = handle if trains and not link.teams.are_read_only else None
+        anchor = handle if trains and not link.table_sets.are_read_only else None
         if weights or (anchor is not None and torch.is_grad_enabled()):
             call = link, ticket, training or not count, weights
             rows = ReadRows.apply(anchor, [rows], call, *(weights[0] if weights else ()))

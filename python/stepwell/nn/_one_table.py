@@ -86,7 +86,7 @@ class OneTableModule(TableModule):
         return f"{table.dim}, {type(table).__name__ if table._is_shared else f'rows={len(table)}'}"
 
     def _layout(self, mean: bool = False) -> _native.Layout:
-        return _layout(self._link.teams.dims[0], mean, self.padding_idx)
+        return _layout(self._link.table_sets.dims[0], mean, self.padding_idx)
 
     def _has_own_seed(self, name: str) -> bool:
         return self._seed_was_given

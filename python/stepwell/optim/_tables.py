@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from stepwell import _native, _torch_private
-from stepwell._rows import Records, Team
-from stepwell._teams import Teams
+from stepwell._rows import Records, TableSet
+from stepwell._table_sets import TableSets
 from stepwell._tensors import LINK
 from stepwell.optim._options import Group
 
@@ -17,7 +17,7 @@ from stepwell.optim._options import Group
 class TableLink(Protocol):
     """What an optimizer may use of a handle's `Link`, whose package imports `stepwell.optim`."""
 
-    teams: Teams
+    table_sets: TableSets
     optimizers: WeakSet[Any]  # Each of ours that holds the handle adds itself.
 
     @property
@@ -67,51 +67,51 @@ class Updates:
     """The tables that take part in one step. It keeps their updates alive."""
 
     def __init__(self) -> None:
-        self._updates: list[tuple[Team, _native.TableUpdate]] = []
+        self._updates: list[tuple[TableSet, _native.TableUpdate]] = []
         self._table_ids: set[int] = set()
 
     def add(self, handle: Tensor) -> list[_native.TableUpdate]:
-        """An update for each team with gradients. A ValueError's text continues "the table ..."."""
+        """An update for each set with gradients. A ValueError's text continues "the table ..."."""
         link, added = link_of(handle), []
-        teams = link.teams
-        if not self._table_ids.isdisjoint(teams.table_ids):
+        table_sets = link.table_sets
+        if not self._table_ids.isdisjoint(table_sets.table_ids):
             raise ValueError("is that of another parameter too; share the module instead")
-        for team, records in teams.divide(link.records()):
-            if (update := team._executor(records)) is not None:
-                self._updates.append((team, update))
+        for table_set, records in table_sets.divide(link.records()):
+            if (update := table_set._executor(records)) is not None:
+                self._updates.append((table_set, update))
                 added.append(update)
         if added:
-            self._table_ids |= teams.table_ids
+            self._table_ids |= table_sets.table_ids
         return added
 
     def after_step(self) -> None:
-        for team, _ in self._updates:
-            team._after_step()
+        for table_set, _ in self._updates:
+            table_set._after_step()
 
 
-def _sharded_team(handle: Tensor) -> Any:
-    """The sharded tables behind a handle, or None. They are always its first team."""
-    team = link_of(handle).teams.all[0]
-    return team if hasattr(team, "_exchange") else None
+def _sharded_set(handle: Tensor) -> Any:
+    """The sharded tables behind a handle, or None. They are always its first table set."""
+    table_set = link_of(handle).table_sets.all[0]
+    return table_set if hasattr(table_set, "_exchange") else None
 
 
 def exchange_gradients(params: Sequence[Tensor]) -> list[Any]:
-    """Sends the gradients of sharded tables to the ranks with their rows. Returns the teams."""
+    """Sends the gradients of sharded tables to the ranks with their rows. Returns their sets."""
     work: list[tuple[Any, Any]] = []
     failure = None
-    for handle in (p for p in params if is_handle(p) and _sharded_team(p)):
+    for handle in (p for p in params if is_handle(p) and _sharded_set(p)):
         if handle.grad is None:  # A rank without a gradient takes part too.
             handle.grad = torch.zeros_like(handle)
         link = link_of(handle)
         try:
-            work.append(link.teams.divide(link.records())[0])
+            work.append(link.table_sets.divide(link.records())[0])
         except Exception as error:
             is_ours = isinstance(error, ValueError)
             failure = ValueError(f"step: a sharded table {error}") if is_ours else error
-            work.append((_sharded_team(handle), []))
+            work.append((_sharded_set(handle), []))
     if work:
         work[0][0]._exchange(work, failure)
-    return [team for team, _ in work]
+    return [table_set for table_set, _ in work]
 
 
 class GradScalerFacts(NamedTuple):

@@ -14,7 +14,7 @@ from helpers import SignallingPath, contents
 from stepwell import Table, rules
 from stepwell._signals import interruptibly
 
-JOBS = {
+OPERATIONS = {
     "save": lambda table, path, **options: table.save(path, **options),
     "delta": lambda table, path, **options: table.save(path, delta=True, **options),
     "export": lambda table, path, **options: table.export(path, **options),
@@ -48,11 +48,11 @@ def files_in(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
-@pytest.mark.parametrize("job", JOBS)
-def test_ctrl_c_stops_a_job_that_has_no_progress_callback(tmp_path, table, job):
+@pytest.mark.parametrize("operation", OPERATIONS)
+def test_ctrl_c_stops_an_operation_that_has_no_progress_callback(tmp_path, table, operation):
     before = files_in(tmp_path)
     with pytest.raises(KeyboardInterrupt):
-        JOBS[job](table, SignallingPath(tmp_path, signal.SIGINT))
+        OPERATIONS[operation](table, SignallingPath(tmp_path, signal.SIGINT))
     assert files_in(tmp_path) == before
     table.save(tmp_path, delta=True)
     assert len(Table.load(tmp_path)) == len(table)
@@ -60,33 +60,39 @@ def test_ctrl_c_stops_a_job_that_has_no_progress_callback(tmp_path, table, job):
 
 def test_ctrl_c_stops_a_copy_in_memory(table):
     state, finished = table._serialize(), []
-    for job in (table._native.serialize, lambda: type(table._native).deserialize(state)):
+    for operation in (table._native.serialize, lambda: type(table._native).deserialize(state)):
         with pytest.raises(KeyboardInterrupt):
             interruptibly(
-                lambda job=job: (signal.raise_signal(signal.SIGINT), job(), finished.pop())
+                lambda operation=operation: (
+                    signal.raise_signal(signal.SIGINT),
+                    operation(),
+                    finished.pop(),
+                )
             )
 
 
-@pytest.mark.parametrize("job", ["save", "delta", "export", "save_paddle"])
-def test_a_save_can_be_stopped_at_its_last_report(tmp_path, table, job):
+@pytest.mark.parametrize("operation", ["save", "delta", "export", "save_paddle"])
+def test_a_save_can_be_stopped_at_its_last_report(tmp_path, table, operation):
     shares = []
     table.save(spare := tmp_path / "spare")
-    JOBS[job](table, spare, progress=shares.append)
+    OPERATIONS[operation](table, spare, progress=shares.append)
     assert shares == sorted(shares)
     assert shares[-1] == 1
     table.assign(table.keys(), np.full((len(table), 64), 2))
     before = files_in(tmp_path)
     with pytest.raises(KeyboardInterrupt):
-        JOBS[job](table, spare, progress=lambda s: s == 1 and signal.raise_signal(signal.SIGINT))
+        OPERATIONS[operation](
+            table, spare, progress=lambda s: s == 1 and signal.raise_signal(signal.SIGINT)
+        )
     assert files_in(tmp_path) == before
 
 
-@pytest.mark.parametrize("job", JOBS)
-def test_ctrl_c_stops_the_wait_for_a_folder(tmp_path, table, job):
-    folder = os.open(tmp_path / "table.shard" if "paddle" in job else tmp_path, os.O_RDONLY)
+@pytest.mark.parametrize("operation", OPERATIONS)
+def test_ctrl_c_stops_the_wait_for_a_folder(tmp_path, table, operation):
+    folder = os.open(tmp_path / "table.shard" if "paddle" in operation else tmp_path, os.O_RDONLY)
     fcntl.flock(folder, fcntl.LOCK_EX)
     with pytest.raises(KeyboardInterrupt):
-        JOBS[job](table, SignallingPath(tmp_path, signal.SIGINT))
+        OPERATIONS[operation](table, SignallingPath(tmp_path, signal.SIGINT))
     os.close(folder)
 
 
@@ -103,9 +109,9 @@ def test_ctrl_c_stops_the_wait_for_another_threads_save(tmp_path, table):
 
 
 @pytest.mark.parametrize("progress", [None, lambda _: None])
-@pytest.mark.parametrize("job", JOBS)
+@pytest.mark.parametrize("operation", OPERATIONS)
 def test_a_handler_may_change_the_table_and_save_it_to_the_same_folder(
-    tmp_path, table, job, progress
+    tmp_path, table, operation, progress
 ):
     def rescue(*_):
         table.erase(np.arange(10, 12_000))
@@ -113,7 +119,7 @@ def test_a_handler_may_change_the_table_and_save_it_to_the_same_folder(
         table.save_paddle(tmp_path)
 
     with handling(signal.SIGTERM, rescue):
-        JOBS[job](table, SignallingPath(tmp_path, signal.SIGTERM), progress=progress)
+        OPERATIONS[operation](table, SignallingPath(tmp_path, signal.SIGTERM), progress=progress)
     assert len(table) == len(Table.load_paddle(tmp_path)) == 10
     assert contents(Table.load(tmp_path)) == contents(table)
 
@@ -142,8 +148,10 @@ def test_a_signal_that_comes_too_late_is_raised_after_the_save_has_returned(tmp_
     assert len(Table.load(tmp_path)) == 12_000
 
 
-@pytest.mark.parametrize("job", ["save", "save_paddle"])
-def test_a_progress_callback_may_read_the_table_and_is_refused_any_change(tmp_path, table, job):
+@pytest.mark.parametrize("operation", ["save", "save_paddle"])
+def test_a_progress_callback_may_read_the_table_and_is_refused_any_change(
+    tmp_path, table, operation
+):
     table.erase(np.arange(5, 12_000))
     row, reports = np.ones((1, 64)), []
     changes = [
@@ -156,19 +164,19 @@ def test_a_progress_callback_may_read_the_table_and_is_refused_any_change(tmp_pa
         lambda: table.set_row_lr([1], 2),
         lambda: setattr(table, "lr", 1),
         lambda: table.save(tmp_path / "other"),
-        lambda: JOBS[job](Table(1, rule=rules.Sum()), tmp_path),
+        lambda: OPERATIONS[operation](Table(1, rule=rules.Sum()), tmp_path),
     ]
 
     def progress(_):
         if reports:
             return
         reports.append((contents(table), table.lookup(1).sum(), len(table.keys())))
-        assert len((Table.load if job == "save" else Table.load_paddle)(tmp_path)) == 3
+        assert len((Table.load if operation == "save" else Table.load_paddle)(tmp_path)) == 3
         for change in changes:
             with pytest.raises(RuntimeError, match="it is busy"):
                 change()
 
-    JOBS[job](table, tmp_path, progress=progress)
+    OPERATIONS[operation](table, tmp_path, progress=progress)
     assert reports == [(contents(table), 64, 5)]
 
 

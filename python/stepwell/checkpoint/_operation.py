@@ -1,4 +1,4 @@
-"""A save or a load as a job of all ranks, or of one process: its stages, signals and progress."""
+"""A save or a load by all ranks, or by one process: its stages, signals and progress."""
 
 from collections.abc import Callable
 from typing import TypeVar
@@ -14,14 +14,14 @@ from stepwell.table import Progress
 _Result = TypeVar("_Result")
 
 
-class Job:
+class Operation:
     def __init__(self, call: str, progress: Progress | None) -> None:
         self._call, self._progress = call, progress
         self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if is_running() else (0, 1)
         self._done, self._total = 0, 0
 
     def run(self, stages: Callable[[], _Result]) -> _Result:
-        """Holds signals back, so that they stop the job only where it reports its progress."""
+        """Holds signals back, so that they stop the operation only where it reports progress."""
         agree = self.on_each_rank if self.size > 1 else None
         return interruptibly(stages, agree)
 
@@ -40,7 +40,7 @@ class Job:
         self._done, self._total = 0, total
 
     def report(self, share: float) -> None:
-        """It raises if the user's callback does, or a signal stops the job."""
+        """It raises if the user's callback does, or a signal stops the operation."""
         if self._progress:
             self._progress(share)
         _native.HeldSignals.check(share)

@@ -1,4 +1,4 @@
-"""Sorts a module's tables into teams, so that a pass makes one call for each kind of table."""
+"""Sorts a module's tables into sets, so that a pass makes one call for each kind of table."""
 
 import weakref
 from collections.abc import Sequence
@@ -7,25 +7,25 @@ from typing import Any
 from torch import Tensor
 
 from stepwell._native import Ticket, embed_at
-from stepwell._rows import LocalTeam, Records, Rows, Team, native_of
+from stepwell._rows import LocalSet, Records, Rows, TableSet, native_of
 
 
-class Teams:
-    """The teams of a fixed list of tables. Usually there is just one."""
+class TableSets:
+    """The table sets of a fixed list of tables. Usually there is just one."""
 
     def __init__(self, tables: Sequence[Rows], lr_scales: Sequence[float] = ()) -> None:
         kinds: dict[Any, list[int]] = {}
         for index, table in enumerate(tables):
-            kinds.setdefault(type(table)._team_class or index, []).append(index)
+            kinds.setdefault(type(table)._set_class or index, []).append(index)
 
         def turn(kind: Any) -> tuple[bool, bool]:
             """Local tables come last, so that they stay unchanged if another process fails."""
-            team = tables[kind] if isinstance(kind, int) else kind
-            return not team._is_read_first, kind is LocalTeam
+            table_set = tables[kind] if isinstance(kind, int) else kind
+            return not table_set._is_read_first, kind is LocalSet
 
         order = sorted(kinds, key=turn)
         self._members = [kinds[kind] for kind in order]
-        self.all: list[Team] = [
+        self.all: list[TableSet] = [
             tables[kind] if isinstance(kind, int) else kind([tables[i] for i in kinds[kind]])
             for kind in order
         ]
@@ -38,7 +38,7 @@ class Teams:
                 table._frozen_by = weakref.ref(self)
         self.checking_arguments = self.all[0]._checking_arguments
 
-        self._local = tables if order == [LocalTeam] else None
+        self._local = tables if order == [LocalSet] else None
         self.dims = [table.dim for table in tables]
         self.table_ids = frozenset(map(id, tables))
         self.are_shared = all(table._is_shared for table in tables)
@@ -46,19 +46,19 @@ class Teams:
         self.have_other_workers = any(table._has_other_workers for table in tables)
 
     def embed(self, ticket: Ticket, counts: bool, out: Tensor) -> None:
-        """As `Team._embed`, into a new float32 tensor. Each team writes its features' columns."""
+        """As `TableSet._embed`, into a new float32 tensor. Each set writes its own columns."""
         if self._local:  # Making an array of `out` would take a tenth of a small pass.
             embed_at([*map(native_of, self._local)], ticket, counts, out.data_ptr())
             return
-        for team, members, trains in zip(self.all, self._members, self._trains, strict=True):
+        for table_set, members, trains in zip(self.all, self._members, self._trains, strict=True):
             own = ticket.select(members) if len(self.all) > 1 else ticket
-            team._embed(own, counts and trains, out.numpy())
+            table_set._embed(own, counts and trains, out.numpy())
 
-    def divide(self, records: Records) -> list[tuple[Team, Records]]:
-        """Each team, with the records as they concern its tables."""
+    def divide(self, records: Records) -> list[tuple[TableSet, Records]]:
+        """Each table set, with the records as they concern its tables."""
         if self._trains == [True]:
             return [(self.all[0], records)]
         return [
-            (team, [(ticket.select(members), grad) for ticket, grad in records if trains])
-            for team, members, trains in zip(self.all, self._members, self._trains, strict=True)
+            (each, [(ticket.select(members), grad) for ticket, grad in records if trains])
+            for each, members, trains in zip(self.all, self._members, self._trains, strict=True)
         ]

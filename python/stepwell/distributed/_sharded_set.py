@@ -10,21 +10,21 @@ from typing import Protocol
 import torch.distributed as dist
 
 from stepwell import _native
-from stepwell._rows import Floats, Records, Team
+from stepwell._rows import Floats, Records, TableSet
 from stepwell.distributed import _gradients
 from stepwell.distributed._collectives import exclusively, fail_call, on_all_ranks
 from stepwell.distributed._forward import Forward, Pull
 
 
 class _Member(Protocol):
-    """What a team needs of a `ShardedTable`."""
+    """What a table set needs of a `ShardedTable`."""
 
     _native: _native.Table
     _group: dist.ProcessGroup
     _name: str
 
 
-class ShardedTeam(Team):
+class ShardedSet(TableSet):
     """Remembers the pulls since the last step, whose keys the step need not send again."""
 
     _is_read_first = True  # Its first message tells the other ranks of a bad input.
@@ -62,16 +62,16 @@ class ShardedTeam(Team):
 
     @staticmethod
     def _exchange(
-        work: Sequence[tuple[ShardedTeam, Records]], failure: Exception | None = None
+        work: Sequence[tuple[ShardedSet, Records]], failure: Exception | None = None
     ) -> None:
         """Sends the gradients of all sharded tables of a step to their shards.
 
         A rank that could not collect its gradients passes its error as `failure`, and this then
         raises on all ranks.
         """
-        arrived: list[tuple[ShardedTeam, _gradients.Incoming]] = []
-        for group in dict.fromkeys(team._group for team, _ in work):
-            own = [(team, records) for team, records in work if team._group is group]
+        arrived: list[tuple[ShardedSet, _gradients.Incoming]] = []
+        for group in dict.fromkeys(table_set._group for table_set, _ in work):
+            own = [(table_set, records) for table_set, records in work if table_set._group is group]
             sent = [
                 _gradients.Outgoing(t._dims, t._lr_scales, each, t._pulls, t._last_pull)
                 for t, each in own
@@ -82,12 +82,12 @@ class ShardedTeam(Team):
             except Exception as error:  # The ranks of the remaining groups must hear of it too.
                 failure = error
                 continue
-            arrived += zip((team for team, _ in own), incoming, strict=True)
+            arrived += zip((table_set for table_set, _ in own), incoming, strict=True)
         if failure:
             raise failure
-        for team, gradients in arrived:
-            team._incoming, team._pulls, team._last_pull = gradients, 0, None
-            team._awaits_step = False
+        for table_set, gradients in arrived:
+            table_set._incoming, table_set._pulls, table_set._last_pull = gradients, 0, None
+            table_set._awaits_step = False
 
     def _executor(self, records: Records) -> _native.TableUpdate | None:
         incoming, self._incoming = self._incoming, None
