@@ -8,9 +8,10 @@ from typing import NamedTuple
 import torch
 
 from benchmarks import memory
+from benchmarks.peers import fastest
 from stepwell import optim
 from stepwell._bench import make_parameters
-from stepwell._timing import Step, compare, fastest
+from stepwell._timing import Step, compare
 
 
 class Case(NamedTuple):

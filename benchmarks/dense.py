@@ -13,9 +13,10 @@ from torch import Tensor
 import stepwell
 from benchmarks import memory, peers
 from benchmarks.limit import Traffic
+from benchmarks.peers import fastest
 from stepwell import optim
 from stepwell._bench import gradients, make_parameters
-from stepwell._timing import Comparison, Step, compare, fastest
+from stepwell._timing import Comparison, Step, compare
 from stepwell.optim._base import Optimizer
 
 

@@ -1,8 +1,9 @@
 """The dense step in other libraries. Each function builds one library's step for a workload."""
 
 import contextlib
+import statistics
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -11,7 +12,7 @@ import torch
 from benchmarks import fallbacks
 from stepwell import _bench
 from stepwell._bench import gradients, make_parameters
-from stepwell._timing import Comparison, Step, compare, fastest
+from stepwell._timing import Comparison, Step, alternate, compare
 
 
 class Peer(NamedTuple):
@@ -25,6 +26,12 @@ class Peer(NamedTuple):
         _bench.check_pytorch()
         with contextlib.redirect_stdout(sys.stderr):  # DeepSpeed prints as it compiles itself.
             return compare(ours, self.build(workload), seconds)
+
+
+def fastest(steps: Sequence[Step]) -> Step:
+    """The step with the lowest median time."""
+    medians = [statistics.median(times) for times in alternate(steps, 0.5)]
+    return steps[medians.index(min(medians))]
 
 
 def _fused_sgd(workload: str) -> Step:

@@ -1,7 +1,5 @@
 """The base class of all tables, whether their rows are in this process or in others."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import operator
@@ -61,16 +59,6 @@ class TableSet:
 
     def _after_step(self) -> None:
         """Runs after a step that had this table set's executor. It must raise no Exception."""
-
-
-class LocalSet(TableSet):
-    """Tables whose rows are all in this process."""
-
-    def __init__(self, tables: Sequence[Rows]) -> None:
-        self._tables = tables
-
-    def _natives(self) -> list[Table]:
-        return [*map(native_of, self._tables)]
 
 
 class Rows(TableSet):
@@ -177,6 +165,16 @@ class Rows(TableSet):
     def __repr__(self) -> str:
         settings = ", ".join(f"{name}={value!r}" for name, value in self._settings().items())
         return f"{type(self).__name__}({self.dim}, {settings})"
+
+
+class LocalSet(TableSet):
+    """Tables whose rows are all in this process."""
+
+    def __init__(self, tables: Sequence[Rows]) -> None:
+        self._tables = tables
+
+    def _natives(self) -> list[Table]:
+        return [*map(native_of, self._tables)]
 
 
 class TrainableRows(Rows):

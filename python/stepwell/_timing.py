@@ -26,12 +26,6 @@ def alternate(steps: Sequence[Step], seconds: float) -> list[list[float]]:
     return times
 
 
-def fastest(steps: Sequence[Step]) -> Step:
-    """The step with the lowest median time."""
-    medians = [statistics.median(times) for times in alternate(steps, 0.5)]
-    return steps[medians.index(min(medians))]
-
-
 class Comparison(NamedTuple):
     """Median times in ms, and the quartiles of the other's time over ours in the same round."""
 

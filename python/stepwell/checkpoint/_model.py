@@ -58,9 +58,8 @@ class LiveModel:
             self._state_dict = model.state_dict(keep_vars=True)
         self._keys = {plain_name(model, key): key for key in self._state_dict}
         self.values = {name: self._state_dict[key] for name, key in self._keys.items()}
-        self.parameter_names: dict[Tensor, str] = {
-            parameter: plain_name(model, name) for name, parameter in model.named_parameters()
-        }
+        named = model.named_parameters()
+        self.parameter_names: dict[Tensor, str] = {p: plain_name(model, key) for key, p in named}
         self._entries: dict[str, TableModule] = {}  # By the name of its `_extra_state`.
         self.tables: list[LiveTable] = []
         self.snapshots: list[list[str]] = []  # The names of tables that have no rows to save.

@@ -8,11 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.checkpoint.default_planner import (
-    DefaultLoadPlanner,
-    DefaultSavePlanner,
-    create_default_local_load_plan,
-)
+from torch.distributed.checkpoint import default_planner
 from torch.distributed.checkpoint.planner import LoadPlan, ReadItem, SavePlan
 
 from stepwell.checkpoint import _moments
@@ -23,7 +19,7 @@ from stepwell.nn._state_dicts import RowsElsewhere
 _SHARD = re.compile(r"(.*)/shard-(\d+)-of-(\d+)", re.DOTALL)
 
 
-class SavePlanner(DefaultSavePlanner):
+class SavePlanner(default_planner.DefaultSavePlanner):
     """Saves sharded tables too: each shard under a name of its own, beside an empty entry."""
 
     def create_local_plan(self) -> SavePlan:
@@ -45,7 +41,7 @@ class SavePlanner(DefaultSavePlanner):
         return super().create_global_plan(all_plans)
 
 
-class LoadPlanner(DefaultLoadPlanner):
+class LoadPlanner(default_planner.DefaultLoadPlanner):
     """Loads tables, and optimizer state from any precision mode, library or earlier release.
 
     Moments are converted into the tensors that it is given. A table takes its rows at once.
@@ -62,7 +58,7 @@ class LoadPlanner(DefaultLoadPlanner):
         self._template = template = Template(self)
         _moments.plan(template)
         _plan_tables(template, self._modules)
-        plan = create_default_local_load_plan(
+        plan = default_planner.create_default_local_load_plan(
             template.planned, self.metadata, strict=not self.allow_partial_load
         )
         template.expect(item.dest_index.fqn for item in plan.items)

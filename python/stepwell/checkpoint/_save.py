@@ -6,7 +6,8 @@ from typing import Any
 
 from torch.nn import Module
 
-from stepwell import _native, table
+from stepwell import table
+from stepwell._native import CheckpointContents, ModelWriter
 from stepwell._table_arguments import whole
 from stepwell.checkpoint._blocks import add_tensor
 from stepwell.checkpoint._load import resumed_from
@@ -47,14 +48,12 @@ def save(
     return operation.run(lambda: _Save(operation).run(path, model, optimizer, delta, extra, keep))
 
 
-def _contents_of(
-    model: LiveModel, given: Optimizers, extra: Any, rank: int
-) -> _native.CheckpointContents:
+def _contents_of(model: LiveModel, given: Optimizers, extra: Any, rank: int) -> CheckpointContents:
     encoder = Encoder()
     values = {name: encoder.encode(value, f"model/{name}") for name, value in model.values.items()}
     live = live_optimizers(_CALL, given, model.parameter_names)
     optimizers = [each.encode(encoder, f"optimizer {index}") for index, each in enumerate(live)]
-    contents = _native.CheckpointContents(values, encoder.encode(extra, "extra"))
+    contents = CheckpointContents(values, encoder.encode(extra, "extra"))
     for optimizer in optimizers:
         contents.add_optimizer(*optimizer)
     for label, tensor in encoder.tensors.items():
@@ -81,7 +80,7 @@ class _Save:
             folder, number = resumed_from.get(model, (None, None))
             resumed = number if folder == Path(path).resolve() else None
             options = bool(delta), whole("keep", keep), resumed
-            self._writer = _native.ModelWriter(Path(path), contents, *options, operation.rank)
+            self._writer = ModelWriter(Path(path), contents, *options, operation.rank)
             cleanup.callback(self._writer.close)
             return self._writer.offer(operation.size, report)
 

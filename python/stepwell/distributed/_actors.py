@@ -119,7 +119,7 @@ class Shard:
         if self._failure:
             raise self._failure
         name, number, oldest = header
-        caller = self._callers.get(name)
+        caller = self._callers.get(name, Caller())
         expected = max(caller.next_number, oldest)
         if number > expected:
             return None
@@ -132,7 +132,7 @@ class Shard:
             result = getattr(self, f"_{method}")(*arguments)
             erased = result if method in ("erase", "evict") else 0
             caller = Caller(number + 1, caller.pushes + (method in PUSHES), erased)
-            self._callers.update(name, caller)
+            self._callers.remember(name, caller)
         return Reply(result, self._restarts, caller.pushes, self._reloaded)
 
     @property

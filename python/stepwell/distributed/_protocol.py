@@ -38,7 +38,7 @@ class Caller(NamedTuple):
     erased: int = 0  # The result of its last message, if that was erase or evict.
 
 
-class Callers:
+class Callers(collections.OrderedDict[str, Caller]):
     """A shard's most recent callers. Each copy of a server is a new caller, so the list is bounded.
 
     Forgetting one is safe, unless Ray repeats its message after `LIMIT` others have written.
@@ -46,17 +46,8 @@ class Callers:
 
     LIMIT = 4096
 
-    def __init__(self) -> None:
-        self._by_name = collections.OrderedDict[str, Caller]()
-
-    def __len__(self) -> int:
-        return len(self._by_name)
-
-    def get(self, name: str) -> Caller:
-        return self._by_name.get(name, Caller())
-
-    def update(self, name: str, caller: Caller) -> None:
-        self._by_name[name] = caller
-        self._by_name.move_to_end(name)
-        if len(self._by_name) > self.LIMIT:
-            self._by_name.popitem(last=False)
+    def remember(self, name: str, caller: Caller) -> None:
+        self[name] = caller
+        self.move_to_end(name)
+        if len(self) > self.LIMIT:
+            self.popitem(last=False)

@@ -17,6 +17,9 @@ Weights = tuple[Sequence[Tensor], Sequence[int]]
 # output, a tensor on the output's device, and its weights. A class would slow a small pass down.
 Batch = tuple[_native.Ticket, tuple[int, ...], Tensor, Weights | None]
 
+# What backward needs: the link, the ticket, whether ids may lack rows, and the weights.
+_Call = tuple[Link, _native.Ticket, bool, Weights | None]
+
 
 def _weight_gradients(ticket: _native.Ticket, given: Weights, grad: Tensor) -> list[Tensor]:
     tensors, features = given
@@ -32,13 +35,8 @@ class ReadRows(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any,
-        handle: Tensor | None,
-        rows: list[Tensor],
-        call: tuple[Link, _native.Ticket, bool, Weights | None],
-        *_: Tensor,
+        ctx: Any, handle: Tensor | None, rows: list[Tensor], call: _Call, *_: Tensor
     ) -> Tensor:
-        """`call` has the link, the ticket, whether ids may lack rows, and the weights."""
         ctx.call = handle, *call
         return rows[0]  # In a list, since autograd would return a view of an argument.
 

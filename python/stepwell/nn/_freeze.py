@@ -79,10 +79,10 @@ def _read_whole(table: Table | Snapshot) -> FrozenRows:
 
 
 def _stand_in(module: Any, rows_of: Callable[[Rows, torch.device], FrozenRows]) -> Frozen:
-    handle = module.handle
-    rows = {name: rows_of(table, handle.device) for name, table in module._named_tables().items()}
+    device = module.handle.device
+    rows = {name: rows_of(table, device) for name, table in module._named_tables().items()}
     if isinstance(module, EmbeddingBagCollection):
-        return FrozenCollection(handle, rows, module._inputs.columns)
+        return FrozenCollection(module, rows)
     if isinstance(module, EmbeddingBag):
         return FrozenEmbeddingBag(module, rows[""])
     return FrozenEmbedding(module, rows[""])

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stepwell.nn._collection import EmbeddingBagCollection
 from stepwell.nn._feature import Column, chosen, split
 from stepwell.nn._frozen import Frozen, covers, integers, only_if
 from stepwell.nn._frozen_rows import FrozenRows
@@ -35,14 +36,12 @@ class _Tables(torch.nn.ModuleList):
 class FrozenCollection(Frozen):
     """It takes every form of input that the collection does."""
 
-    def __init__(
-        self, handle: Tensor, rows: Mapping[str, FrozenRows], columns: Mapping[str, Column]
-    ) -> None:
-        super().__init__(handle)
+    def __init__(self, module: EmbeddingBagCollection, rows: Mapping[str, FrozenRows]) -> None:
+        super().__init__(module.handle)
         self._table_numbers = {name: number for number, name in enumerate(rows)}
-        self._columns = dict(columns)
+        self._columns = dict(module._inputs.columns)
         self.rows = _Tables(self.like_output, rows, self._columns)
-        self.dim = sum(column.dim for column in columns.values())
+        self.dim = module.dim
 
     def forward(self, input: Any, *, only: Sequence[str] | None = None) -> Tensor:
         names, inputs = list(chosen(self._columns, only)), self._by_feature(input)

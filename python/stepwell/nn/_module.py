@@ -113,11 +113,10 @@ class TableModule(torch.nn.Module):
     def _warn_if_replaced(self, tables: Mapping[str, Rows], *, from_state_dict: bool) -> None:
         for name, new in tables.items():
             old, seeded = self._link.tables[name], self._has_own_seed(name)
-            if old._is_read_only or new._is_read_only:  # A Snapshot has no settings to compare.
-                continue
-            _settings.warn_if_replaced(
-                name, old, new, seed_was_given=seeded, from_state_dict=from_state_dict
-            )
+            if not (old._is_read_only or new._is_read_only):  # A Snapshot has no settings.
+                _settings.warn_if_replaced(
+                    name, old, new, seed_was_given=seeded, from_state_dict=from_state_dict
+                )
 
     def get_extra_state(self) -> Any:
         """Copies the rows, their optimizer state and the settings into one uint8 tensor."""

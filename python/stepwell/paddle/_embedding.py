@@ -1,20 +1,16 @@
 """A Paddle layer over a `Table`."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import paddle
 from paddle.jit.sot import psdb
+from typing_extensions import Unpack
 
 from stepwell import _native
 from stepwell._table_arguments import ModuleOptions, as_keys, whole
 from stepwell.paddle._link import Link
 from stepwell.table import Table
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
 
 
 class _AnyLength(int):

@@ -1,7 +1,5 @@
 """A trainer's call to clip, left to the optimizer's next step, which needs no extra pass for it."""
 
-from __future__ import annotations
-
 import functools
 import math
 import weakref
@@ -17,6 +15,8 @@ from stepwell._tensors import is_dtensor, local
 from stepwell.optim import _tables
 from stepwell.optim._control import Control
 from stepwell.optim._driver import ClipRequest
+
+_Norm = Callable[[], Tensor]  # It returns the norm of the gradients.
 
 
 def _gradient_versions(control: Control) -> list[tuple[int, int]]:
@@ -42,11 +42,7 @@ def _watched(kind: Any) -> Any:
 
 class _Deferred(ClipRequest):
     def __init__(
-        self,
-        control: Control,
-        limit: float,
-        clip_now: Callable[[], Tensor],
-        measure: Callable[[], Tensor] | None,
+        self, control: Control, limit: float, clip_now: _Norm, measure: _Norm | None
     ) -> None:
         super().__init__(limit)
         self._versions = _gradient_versions(control)
@@ -116,12 +112,7 @@ class _Deferred(ClipRequest):
         return super().read()
 
 
-def defer(
-    control: Control,
-    limit: float,
-    clip_now: Callable[[], Tensor],
-    measure: Callable[[], Tensor] | None = None,
-) -> Tensor:
+def defer(control: Control, limit: float, clip_now: _Norm, measure: _Norm | None = None) -> Tensor:
     """Has the next step clip at `limit`, and returns what stands for the norm.
 
     `clip_now` is the trainer's own way to clip, for when something else comes before the step. If

@@ -12,11 +12,8 @@ from stepwell.optim._control import Control
 from stepwell.trainers import _clipping, _joining
 from stepwell.trainers._mixins import Mixin, mix_in
 
-_UNSUPPORTED = {
-    "DeepSpeedStrategy": "DeepSpeed",
-    "SingleDeviceXLAStrategy": "XLA",
-    "XLAStrategy": "XLA",
-}
+_UNSUPPORTED = dict.fromkeys(("XLAStrategy", "SingleDeviceXLAStrategy"), "XLA")
+_UNSUPPORTED["DeepSpeedStrategy"] = "DeepSpeed"
 _STEP_HOOK, _CLIPPING_HOOK = "on_before_optimizer_step", "configure_gradient_clipping"
 
 
