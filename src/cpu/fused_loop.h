@@ -43,7 +43,7 @@ struct MixedFormats {
 };
 
 /// The default for bf16 weights. With AVX2, moving its fp32 moments between lanes as MixedFormats
-/// does would cost a tenth.
+/// does would cost 4%.
 struct SplitFormats : PlainFormats<float> {
   using Weights = TypeList<format::Split>;
   using Grads = TypeList<format::Nearest<format::Bf16>>;

@@ -156,8 +156,16 @@ class Block<Format, float, Order::even_odd> {
 
   STEPWELL_INLINE Segment<float> get(int segment) const {
     const auto [low, high] = in_memory_order_.get(segment);
+#if defined(__AVX2__) && !defined(__AVX512F__)  // GCC would take twice as many instructions.
+    const auto in_order = [](__m256 x) __attribute__((always_inline)) {
+      return Floats::of(_mm256_permute4x64_pd(_mm256_castps_pd(x), 0xd8));
+    };
+    return {in_order(_mm256_shuffle_ps(low.raw, high.raw, 0x88)),
+            in_order(_mm256_shuffle_ps(low.raw, high.raw, 0xdd))};
+#else
     const Words evens = Words::lane_numbers() * 2;
     return {shuffle(low, high, evens), shuffle(low, high, evens + 1)};
+#endif
   }
 
   STEPWELL_INLINE void put(int segment, Segment<float> values, Words draws) {
