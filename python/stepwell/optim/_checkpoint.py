@@ -140,6 +140,14 @@ def converted(
     for member, key in zip(new.members(), keys, strict=True):
         # torch.distributed.checkpoint stores a parameter's number as a string.
         if entry := rest.pop(key, None) or rest.pop(str(key), None):
+            # PyTorch 2.11 fills in {} for a key of the live state that a flattened dict lacks.
+            held = live.state.get(member.param, {})
+            lacking = {k for k, v in entry.items() if isinstance(v, dict) and not v}
+            entry = {
+                k: v
+                for k, v in entry.items()
+                if not (k in lacking and torch.is_tensor(held.get(k)))
+            }
             if is_foreign:
                 entry = _bitsandbytes.state_for(live.rules[member.group].name, entry)
             adopted = adoption.of(entry, member.param) if adoption else None

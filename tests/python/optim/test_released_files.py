@@ -165,6 +165,12 @@ def test_a_pickled_model_and_optimizer(case):
     assert_as_expected(outcome_of(case, model, optimizer), case)
 
 
+needs_the_writers_pytorch = pytest.mark.skipif(
+    torch.__version__ < "2.16",
+    reason="PyTorch 2.16 wrote this .metadata, which 2.11 cannot unpickle",
+)
+
+
 def load_folder(name, model, optimizer):
     options = StateDictOptions(flatten_optimizer_state_dict=name.endswith("flattened"))
     weights, state = get_state_dict(model, optimizer, options=options)
@@ -181,6 +187,7 @@ def load_folder(name, model, optimizer):
     )
 
 
+@needs_the_writers_pytorch
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
 @pytest.mark.parametrize(
     "name",
@@ -214,6 +221,7 @@ def resume_on_a_rank(rank, world, name):
     assert_as_expected(outcome_of(case, model, optimizer, wrapped), name)
 
 
+@needs_the_writers_pytorch
 @pytest.mark.parametrize("name", ["bf16-int8-ema.fsdp2", "tables.ddp"])
 def test_a_distributed_checkpoint_on_two_ranks(name):
     on_ranks(2, resume_on_a_rank, name)
