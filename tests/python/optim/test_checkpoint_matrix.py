@@ -2,6 +2,8 @@
 
 import random
 
+import torch
+
 import checkpoint_matrix as matrix
 from checkpoint_routes import ROUTES
 from checkpoint_trainers import TRAINERS
@@ -50,5 +52,7 @@ def test_a_covering_sample_loads_with_its_state_intact(tmp_path):
     assert {cell.saved.folder(None) for cell in cells if cell.saved.is_pinned} == set(
         matrix.PINNED.iterdir()
     )
+    if torch.__version__ < "2.16":  # It cannot unpickle the pinned folders' .metadata.
+        cells = [cell for cell in cells if not cell.saved.is_pinned]
     failed = matrix.failures(cells, tmp_path)
     assert not failed, "\n".join(f"{cell}: {error}" for cell, error in failed.items())
