@@ -6,7 +6,6 @@ The extension has its own in bindings/torch/private.h.
 import copy
 import functools
 import sys
-import traceback
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar, cast
 
@@ -81,22 +80,6 @@ def backward_pass_number() -> int:
 def backward_retains_graph() -> bool:
     """Whether a backward pass is running, and has `retain_graph=True` or `create_graph=True`."""
     return in_backward() and bool(torch._C._autograd._get_current_graph_task_keep_graph())
-
-
-def backward_starts_with_scaling() -> bool:
-    """Whether a running `backward()` is that of a loss times a constant, perhaps then divided.
-
-    Only that call knows its loss, and on a GPU it waits in another thread than the hooks run in.
-    """
-    frames = (f for top in sys._current_frames().values() for f, _ in traceback.walk_stack(top))
-    calls = (frame for frame in frames if frame.f_code is torch.autograd.backward.__code__)
-    for losses in (call.f_locals["tensors"] for call in calls):
-        node = getattr(losses[0] if isinstance(losses, tuple) else losses, "grad_fn", None)
-        while node and node.name() == "DivBackward0":
-            node = node.next_functions[0][0]
-        if node and node.name() == "MulBackward0" and not node.next_functions[1][0]:
-            return True
-    return False
 
 
 def will_accumulate(leaf_node: torch.autograd.graph.Node) -> bool:

@@ -121,17 +121,6 @@ class OnAnyGpu:
             norms.append(optimizer.grad_norm)
         assert_same([*model.parameters(), norms[1]], [*reference.parameters(), norms[0]], 1e-5)
 
-    def test_gradscaler_is_refused_before_a_step_inside_backward(self):
-        (model, start), scaler = self.two_models(), torch.amp.GradScaler(self.gpu.device)
-        optimizer = optim.SGD(model.parameters(), in_backward=True)
-        scaler.scale(model(self.batch()).sum()).backward()
-        with self.assertRaisesRegex(RuntimeError, "GradScaler, pass loss_scale"):
-            scaler.step(optimizer)
-        assert_same(model.parameters(), start.parameters())
-        (model(self.batch()).sum() * 2).backward()  # Its gradients wait on the host.
-        optimizer.step()
-        assert not model[0].bias.equal(start[0].bias)
-
     def test_muon_and_adafactor_follow_pytorchs(self):
         """Muon works in fp32 if a side is 64 or less, and else in bf16."""
         for name, shape in itertools.product(("Muon", "Adafactor"), ((32, 100), (200, 96))):

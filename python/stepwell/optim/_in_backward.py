@@ -23,7 +23,6 @@ from stepwell.optim import _tables, _used_gradient
 from stepwell.optim._call import Call
 from stepwell.optim._contents import Contents, Member
 from stepwell.optim._driver import Driver
-from stepwell.optim._graphs import is_capturing
 from stepwell.optim._options import Group
 from stepwell.optim._parts import Parts
 from stepwell.optim._ranks import Ranks
@@ -47,8 +46,6 @@ class _OpenStep:
         self.members = {id(each.param): each for each in contents.members()}
         self.ranks: Ranks | None = None
         self.on_device: Tensor | None = None  # In it the ranks add up their sums on a GPU.
-        # The gradients of a pass that may be GradScaler's, which only step() can tell. Else None.
-        self.held: list[tuple[Member, Tensor]] | None = None
         self.fresh_state: dict[int, State] = {}  # See Call.fresh_state.
         self.used: dict[int, tuple[Tensor, Tensor]] = {}  # By id(): a parameter, and its `.grad`.
         # The gradients wait here, as in `.grad` an exception would leave them to the next batch.
@@ -115,7 +112,7 @@ class BackwardDriver(Driver):
         super().__init__(parts)
         self._contents = weakref.WeakMethod(contents)
         self._open: _OpenStep | None = None
-        self._is_superseded = self._has_stepped = False
+        self._is_superseded = False
         self._hooks: dict[int, tuple[weakref.ref[Tensor], RemovableHandle]] = {}  # By id().
         _living.add(self)
 
@@ -175,12 +172,8 @@ class BackwardDriver(Driver):
         raise RuntimeError(
             "in_backward=True cannot work under a GradScaler, whose scale comes too late for the "
             "updates; in place of the GradScaler, pass loss_scale=DynamicLossScale()"
+            + (". Weights have had a scaled update, so load them again" if self._open else "")
         )
-
-    def _may_be_under_scaler(self, groups: list[Group]) -> bool:
-        """A step has shown that there is none, and a trainer or `loss_scale` has ruled one out."""
-        is_known = self._has_stepped or self.request or groups[0].get("loss_scale") is not None
-        return not (is_known or is_capturing()) and _torch_private.backward_starts_with_scaling()
 
     def _is_idle(self) -> bool:
         return self._current() is None and super()._is_idle()
@@ -210,7 +203,6 @@ class BackwardDriver(Driver):
             step.ranks = parts.peers.of_dtensors(groups)
         if step.ranks and hooked and (first := local(hooked[0].param)).is_cuda:
             step.on_device = first.new_empty(_native.DEVICE_STATUS_SIZE, dtype=torch.float64)
-        step.held = [] if self._may_be_under_scaler(groups) else None
         if not contents.state:  # All at once: made between gradients, it would fragment the heap.
             plain = (m for m in hooked if m.param.is_cpu and _native.is_plain_tensor(m.param))
             step.fresh_state = {each.id: contents.conformed(each, {}) for each in plain}
@@ -239,9 +231,6 @@ class BackwardDriver(Driver):
             _torch_private.after_backward(at_end)
         step.used[id(param)] = param, _used_gradient.like(grad)
         param.grad = step.used[id(param)][1]
-        if step.held is not None:  # A GPU may have no room for them all.
-            step.held.append((member, grad if is_dtensor(grad) else grad.cpu()))
-            return
         step.waiting.append((member, grad))
         step.waiting_elements += param.numel()
         # FSDP2 calls the hook on a stream of its own, which a later hook could not rely on. Nor
@@ -287,10 +276,6 @@ class BackwardDriver(Driver):
         if step.passes and _torch_private.in_backward():
             raise RuntimeError("step: with in_backward=True, call it after backward() has returned")
         too_late = _too_late(step, groups)
-        while step.held:
-            member, grad = step.held.pop(0)
-            step.waiting.append((member, grad.to(member.param.device)))
-            self._update_waiting(step)
         step.show_used(False)
         step.release_waiting()  # After an exception.
         left = (p for group in groups for p in group["params"] if p.grad is not None)
@@ -303,7 +288,6 @@ class BackwardDriver(Driver):
             if not step.used:
                 self._drop_step()
             raise
-        self._has_stepped |= bool(step.used)
         self.follow(groups)
         if too_late:
             raise RuntimeError(
@@ -314,7 +298,7 @@ class BackwardDriver(Driver):
 
 
 def _too_late(step: _OpenStep, groups: list[Group]) -> str | None:
-    if not (step.native.any_has_come or step.held) or step.was_abandoned():
+    if not step.native.any_has_come or step.was_abandoned():
         return None
     if step.rates != _rates(groups):
         return "lr was changed"

@@ -90,30 +90,14 @@ def test_outside_clipping_is_refused_for_these_parameters_only(clip):
 
 
 @pytest.mark.parametrize("fused", [False, True])
-@pytest.mark.parametrize("divided", [False, True])
-def test_gradscaler_is_refused_before_any_update(fused, divided):
+def test_gradscaler_is_refused_and_its_update_cannot_be_saved_or_trained_on(fused):
     (model, optimizer), scaler = build(fused=fused), torch.amp.GradScaler("cpu")
-    for _ in range(2):
-        loss = scaler.scale(model(INPUT).sum())
-        (loss / 4 if divided else loss).backward()
-        with pytest.raises(RuntimeError, match="GradScaler, pass loss_scale"):
-            scaler.step(optimizer)
-    assert_same(snapshot(optimizer), snapshot(build()[1]))
-    model(INPUT).sum().backward()
-    optimizer.step()
-    assert_same(snapshot(optimizer), after_one_ordinary_step())
-
-
-def test_only_the_first_loss_that_ends_in_a_product_waits_for_step():
-    (model, optimizer), (twin, other) = build(max_grad_norm=0.1), build(max_grad_norm=0.1)
-    for is_first in (True, False):
-        before = model[2].weight.detach().clone()
-        (model(INPUT).sum() * 3).backward()
-        assert model[2].weight.equal(before) == is_first
-        optimizer.step()
-        twin(INPUT).sum().backward(torch.tensor(3.0))
-        other.step()
-        assert_same(snapshot(optimizer), snapshot(other))
+    scaler.scale(model(INPUT).sum()).backward()
+    with pytest.raises(RuntimeError, match=r"GradScaler, pass loss_scale.*load them again"):
+        scaler.step(optimizer)
+    for go_on in (optimizer.state_dict, optimizer.zero_grad, model(INPUT).sum().backward):
+        with pytest.raises(RuntimeError, match="in_backward=True has already"):
+            go_on()
 
 
 @pytest.mark.parametrize(
