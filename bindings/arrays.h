@@ -53,19 +53,20 @@ Array<T> adopt(Make make) {
 using Floats = Array<const float>;
 
 /// Python's handle on a forward pass.
-struct Ticket {
-  detail::Ticket pass;
+struct ForwardPass {
+  detail::ForwardPass pass;
 };
 
 using Tables = std::vector<Table*>;
 
 /// Each forward pass of a step, with the gradient of its output.
-using Records = std::vector<std::pair<Ticket, Floats>>;
+using Records = std::vector<std::pair<ForwardPass, Floats>>;
 
-inline std::vector<detail::TicketGradient> gradients_of(const Records& records) {
-  std::vector<detail::TicketGradient> gradients;
+inline std::vector<detail::PassGradient> gradients_of(const Records& records) {
+  std::vector<detail::PassGradient> gradients;
   gradients.reserve(records.size());
-  for (const auto& [ticket, grad] : records) gradients.push_back({ticket.pass, span_of(grad)});
+  for (const auto& [forward_pass, grad] : records)
+    gradients.push_back({forward_pass.pass, span_of(grad)});
   return gradients;
 }
 

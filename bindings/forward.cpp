@@ -39,7 +39,7 @@ void make_layout(
 }
 
 /// `ids` is [samples, features] or [samples, features, keys in a bag].
-Ticket group_columns(const Layout& layout, const KeyArray& ids) {
+ForwardPass group_columns(const Layout& layout, const KeyArray& ids) {
   const std::size_t samples = ids.shape(0), width = ids.ndim() == 3 ? ids.shape(2) : 1;
   std::vector<Ids> inputs(ids.shape(1));
   for (std::size_t f = 0; f < inputs.size(); ++f) {
@@ -52,9 +52,9 @@ Ticket group_columns(const Layout& layout, const KeyArray& ids) {
 
 /// `lengths` is [features, samples], and row i is that of feature order[i]. The values and the
 /// weights are in the same order. Python has checked that the lengths add up.
-Ticket group_jagged(const Layout& layout, const KeyArray& values, const KeyArray& lengths,
-                    const std::optional<Floats>& weights, const Indices& order,
-                    const Indices& sizes, bool needs_weight_gradients) {
+ForwardPass group_jagged(const Layout& layout, const KeyArray& values, const KeyArray& lengths,
+                         const std::optional<Floats>& weights, const Indices& order,
+                         const Indices& sizes, bool needs_weight_gradients) {
   std::vector<Ids> inputs(order.size());
   const std::size_t samples = lengths.shape(1);
   for (std::size_t i = 0, first = 0; i < order.size(); first += sizes[i++]) {
@@ -69,30 +69,31 @@ Ticket group_jagged(const Layout& layout, const KeyArray& values, const KeyArray
 }
 
 /// For a layout of one feature. Without lengths, the bags are of equal length.
-Ticket group_bags(const Layout& layout, const KeyArray& keys, std::size_t samples,
-                  const std::optional<KeyArray>& lengths, const std::optional<Floats>& weights) {
+ForwardPass group_bags(const Layout& layout, const KeyArray& keys, std::size_t samples,
+                       const std::optional<KeyArray>& lengths,
+                       const std::optional<Floats>& weights) {
   Ids ids{{.keys = keys_of(keys)}, samples};
   if (lengths) ids.lengths = span_of(*lengths);
   if (weights) ids.weights = span_of(*weights);
   return {detail::group_ids(kOperation, layout, {&ids, 1})};
 }
 
-Ticket group_features(const Layout& layout, const nb::tuple& inputs, const Indices& differentiated,
-                      nb::handle conform) {
+ForwardPass group_features(const Layout& layout, const nb::tuple& inputs,
+                           const Indices& differentiated, nb::handle conform) {
   torch::FeatureReader reader(conform);
   std::vector<Ids> ids;
   ids.reserve(inputs.size());
   for (const nb::handle input : inputs) ids.push_back(reader.read(ids.size(), input));
   for (const std::size_t f : differentiated) ids.at(f).needs_weight_gradients = true;
-  return without_gil([&] { return Ticket{detail::group_ids(kOperation, layout, ids)}; });
+  return without_gil([&] { return ForwardPass{detail::group_ids(kOperation, layout, ids)}; });
 }
 
 /// For a layout of one feature, with a bag for each id of a tensor of any shape.
-Ticket group_each(const Layout& layout, nb::handle tensor, nb::handle conform) {
+ForwardPass group_each(const Layout& layout, nb::handle tensor, nb::handle conform) {
   torch::FeatureReader reader(conform);
   const Table::Keys keys = reader.read_all(tensor);
   const Ids ids{{.keys = keys}, keys.size()};
-  return without_gil([&] { return Ticket{detail::group_ids(kOperation, layout, {&ids, 1})}; });
+  return without_gil([&] { return ForwardPass{detail::group_ids(kOperation, layout, {&ids, 1})}; });
 }
 
 std::vector<Table::Keys> keys_of_each(const std::vector<KeyArray>& arrays) {
@@ -101,29 +102,32 @@ std::vector<Table::Keys> keys_of_each(const std::vector<KeyArray>& arrays) {
   return keys;
 }
 
-void bind_ticket(nb::module_& module) {
-  nb::class_<Ticket>(module, "Ticket", "A forward pass: its keys, and which of them had a row.")
-      .def_prop_ro("output_size", [](const Ticket& t) { return detail::output_size(t.pass); })
+void bind_forward_pass(nb::module_& module) {
+  nb::class_<ForwardPass>(module, "ForwardPass",
+                          "A forward pass: its keys, and which of them had a row.")
+      .def_prop_ro("output_size", [](const ForwardPass& t) { return detail::output_size(t.pass); })
       .def("select",
-           [](const Ticket& t, const Indices& tables) {
-             return Ticket{detail::select_tables(t.pass, tables)};
+           [](const ForwardPass& t, const Indices& tables) {
+             return ForwardPass{detail::select_tables(t.pass, tables)};
            })
       .def("with_keys",
-           [](const Ticket& t, const std::vector<KeyArray>& keys,
+           [](const ForwardPass& t, const std::vector<KeyArray>& keys,
               const std::vector<std::int64_t>& dropped) {
-             return Ticket{detail::ticket_like(t.pass, keys_of_each(keys), dropped)};
+             return ForwardPass{detail::pass_like(t.pass, keys_of_each(keys), dropped)};
            })
       .def("is_same_pass",
-           [](const Ticket& a, const Ticket& b) { return detail::is_same_pass(a.pass, b.pass); })
+           [](const ForwardPass& a, const ForwardPass& b) {
+             return detail::is_same_pass(a.pass, b.pass);
+           })
       .def("keys_with_rows",
-           [](const Ticket& t) {
+           [](const ForwardPass& t) {
              return adopt<std::int64_t>([&] { return detail::keys_with_rows(t.pass); });
            })
       .def("has_keys_without_rows",
-           [](const Ticket& t) { return detail::has_keys_without_rows(t.pass); })
+           [](const ForwardPass& t) { return detail::has_keys_without_rows(t.pass); })
       .def(
           "weight_gradients",
-          [](const Ticket& t, const Floats& grad, const Indices& features,
+          [](const ForwardPass& t, const Floats& grad, const Indices& features,
              const Array<float>& out) {
             detail::weight_gradients({t.pass, span_of(grad)}, features, span_of(out));
           },
@@ -133,7 +137,7 @@ void bind_ticket(nb::module_& module) {
 }  // namespace
 
 void bind_forward(nb::module_& module) {
-  bind_ticket(module);
+  bind_forward_pass(module);
   nb::class_<Layout>(module, "Layout")
       .def("__init__", make_layout, "tables"_a, "features"_a)
       .def_ro("dim", &Layout::dim)
@@ -145,24 +149,27 @@ void bind_forward(nb::module_& module) {
       .def("group_each", group_each, "ids"_a.none(), "conform"_a)
       .def("group_features", group_features, "inputs"_a, "differentiated"_a, "conform"_a);
   module.def(
-      "ticket_for",
+      "pass_for",
       [](const std::vector<KeyArray>& arrays, const Shapes& tables) {
-        return Ticket{detail::ticket_for(keys_of_each(arrays), shapes_of(tables))};
+        return ForwardPass{detail::pass_for(keys_of_each(arrays), shapes_of(tables))};
       },
       "keys"_a, "tables"_a, Unlocked());
   module.def(
       "embed",
-      [](const Tables& tables, const Ticket& ticket, bool counts, const Array<float>& out) {
-        detail::embed(tables, ticket.pass, counts, span_of(out));
+      [](const Tables& tables, const ForwardPass& forward_pass, bool counts,
+         const Array<float>& out) {
+        detail::embed(tables, forward_pass.pass, counts, span_of(out));
       },
-      "tables"_a, "ticket"_a, "counts"_a, "out"_a.noconvert(), Unlocked());
+      "tables"_a, "forward_pass"_a, "counts"_a, "out"_a.noconvert(), Unlocked());
   module.def(
       "embed_at",
-      [](const Tables& tables, const Ticket& ticket, bool counts, std::uintptr_t address) {
+      [](const Tables& tables, const ForwardPass& forward_pass, bool counts,
+         std::uintptr_t address) {
         auto* const out = reinterpret_cast<float*>(address);
-        detail::embed(tables, ticket.pass, counts, {out, detail::output_size(ticket.pass)});
+        detail::embed(tables, forward_pass.pass, counts,
+                      {out, detail::output_size(forward_pass.pass)});
       },
-      "tables"_a, "ticket"_a, "counts"_a, "address"_a, Unlocked());
+      "tables"_a, "forward_pass"_a, "counts"_a, "address"_a, Unlocked());
 }
 
 }  // namespace stepwell::python

@@ -43,11 +43,11 @@ void bind_exchange(nb::module_& module) {
   nb::class_<Request>(module, "Request")
       .def(
           "__init__",
-          [](Request* self, const python::Ticket& ticket, std::int64_t shards) {
+          [](Request* self, const python::ForwardPass& forward_pass, std::int64_t shards) {
             const WithoutGil unlocked;
-            new (self) Request(ticket.pass, shards);
+            new (self) Request(forward_pass.pass, shards);
           },
-          "ticket"_a, "shards"_a)
+          "forward_pass"_a, "shards"_a)
       .def_prop_ro("key_counts", [](const Request& request) { return request.sizes().keys; })
       .def_prop_ro("word_counts", [](const Request& request) { return request.sizes().words; })
       .def_prop_ro("float_counts", [](const Request& request) { return request.sizes().floats; })
@@ -73,14 +73,14 @@ void bind_exchange(nb::module_& module) {
   module.def(
       "read_requests",
       [](const Words& words, const std::vector<std::int64_t>& dims,
-         const python::Ticket* named_as) {
-        return python::Ticket{
+         const python::ForwardPass* named_as) {
+        return python::ForwardPass{
             read_requests(words_of(words), dims, named_as ? named_as->pass : nullptr)};
       },
       "words"_a, "dims"_a, "named_as"_a.none() = nb::none(), Unlocked());
   module.def(
       "answer",
-      [](const python::Tables& tables, const python::Ticket& requests, bool counts,
+      [](const python::Tables& tables, const python::ForwardPass& requests, bool counts,
          const Array<float>& rows) { answer(tables, requests.pass, counts, span_of(rows)); },
       "tables"_a, "requests"_a, "counts"_a, "rows"_a.noconvert(), Unlocked());
 
@@ -101,9 +101,8 @@ void bind_changes(nb::module_& module) {
       .def("apply", [](const PreparedChange& change) { change.apply(); }, Unlocked());
   module.def(
       "prepare_answer",
-      [](const python::Tables& tables, const python::Ticket& requests, const Array<float>& rows) {
-        return prepare_answer(tables, requests.pass, span_of(rows));
-      },
+      [](const python::Tables& tables, const python::ForwardPass& requests,
+         const Array<float>& rows) { return prepare_answer(tables, requests.pass, span_of(rows)); },
       "tables"_a, "requests"_a, "rows"_a.noconvert(), nb::keep_alive<0, 1>(), Unlocked());
   module.def(
       "prepare_assign",

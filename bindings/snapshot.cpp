@@ -122,9 +122,9 @@ void bind_snapshot(nb::module_& module) {
           Unlocked());
   module.def(
       "embed_snapshots",
-      [](const std::vector<const Snapshot*>& snapshots, const Ticket& ticket,
-         const Array<float>& out) { detail::embed(snapshots, ticket.pass, span_of(out)); },
-      "snapshots"_a, "ticket"_a, "out"_a.noconvert(), Unlocked());
+      [](const std::vector<const Snapshot*>& snapshots, const ForwardPass& forward_pass,
+         const Array<float>& out) { detail::embed(snapshots, forward_pass.pass, span_of(out)); },
+      "snapshots"_a, "forward_pass"_a, "out"_a.noconvert(), Unlocked());
 }
 
 }  // namespace stepwell::python

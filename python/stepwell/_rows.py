@@ -9,9 +9,9 @@ from typing import Any, ClassVar, NoReturn
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from stepwell import _native, rules
 from stepwell import init as initializers
-from stepwell import rules
-from stepwell._native import Table, TableUpdate, Ticket, embed, executor, prepare_reset, ticket_for
+from stepwell._native import ForwardPass, Table, TableUpdate, embed, executor, pass_for
 from stepwell._signals import interruptibly
 from stepwell._table_arguments import as_keys, native_options, settings_from, whole
 from stepwell.rules import Rule
@@ -20,7 +20,7 @@ Keys = NDArray[np.int64]
 Floats = NDArray[np.float32]
 
 # Each forward pass of a step, with the gradient of its output.
-Records = Sequence[tuple[Ticket, Floats]]
+Records = Sequence[tuple[ForwardPass, Floats]]
 
 native_of = operator.attrgetter("_native")
 
@@ -39,7 +39,7 @@ class TableSet:
     _is_read_only: ClassVar[bool] = False  # A Snapshot: its rows are in an export, and never train.
     # Whether all ranks must take part in the next step, even those that have no gradient.
     _awaits_step = False
-    _lr_scales: Sequence[float]  # Of a module's sharded tables, whose gradients may lack a ticket.
+    _lr_scales: Sequence[float]  # Of a module's sharded tables, whose gradients may lack a pass.
 
     def _checking_arguments(self) -> contextlib.AbstractContextManager[None]:
         """Surrounds what may fail before `_embed`, so that sharded tables can tell other ranks."""
@@ -49,9 +49,9 @@ class TableSet:
         """The rows that this process holds of each table."""
         raise NotImplementedError
 
-    def _embed(self, ticket: Ticket, counts: bool, out: Floats) -> None:
+    def _embed(self, pass_: ForwardPass, counts: bool, out: Floats) -> None:
         """Writes the pooled rows to `out`: by a pull if `counts`, and else by a lookup."""
-        embed(self._natives(), ticket, counts, out)
+        embed(self._natives(), pass_, counts, out)
 
     def _executor(self, records: Records) -> TableUpdate | None:
         """The set's part in a step, or None if it has none. The step has written nothing yet."""
@@ -131,8 +131,8 @@ class Rows(TableSet):
         with self._checking_arguments():
             keys = as_keys(keys)
             rows = np.empty((*keys.shape, self.dim), np.float32)
-            ticket = ticket_for([keys], [(self.dim, "", 1)])
-        self._embed(ticket, counts, rows)
+            pass_ = pass_for([keys], [(self.dim, "", 1)])
+        self._embed(pass_, counts, rows)
         return rows
 
     def lookup(self, keys: ArrayLike) -> Floats:
@@ -192,7 +192,7 @@ class TrainableRows(Rows):
 
         Weights, counts, ages and the rows' factors stay. The next save is a full one.
         """
-        prepare_reset(self._native, native_options(rule)).apply()
+        _native.prepare_reset(self._native, native_options(rule)).apply()
 
     @property
     def lr(self) -> float:

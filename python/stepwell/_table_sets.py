@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from stepwell._native import Ticket, embed_at
+from stepwell._native import ForwardPass, embed_at
 from stepwell._rows import LocalSet, Records, Rows, TableSet, native_of
 
 
@@ -45,13 +45,13 @@ class TableSets:
         self.are_read_only = all(table._is_read_only for table in tables)
         self.have_other_workers = any(table._has_other_workers for table in tables)
 
-    def embed(self, ticket: Ticket, counts: bool, out: Tensor) -> None:
+    def embed(self, pass_: ForwardPass, counts: bool, out: Tensor) -> None:
         """As `TableSet._embed`, into a new float32 tensor. Each set writes its own columns."""
         if self._local:  # Making an array of `out` would take a tenth of a small pass.
-            embed_at([*map(native_of, self._local)], ticket, counts, out.data_ptr())
+            embed_at([*map(native_of, self._local)], pass_, counts, out.data_ptr())
             return
         for table_set, members, trains in zip(self.all, self._members, self._trains, strict=True):
-            own = ticket.select(members) if len(self.all) > 1 else ticket
+            own = pass_.select(members) if len(self.all) > 1 else pass_
             table_set._embed(own, counts and trains, out.numpy())
 
     def divide(self, records: Records) -> list[tuple[TableSet, Records]]:
@@ -59,6 +59,6 @@ class TableSets:
         if self._trains == [True]:
             return [(self.all[0], records)]
         return [
-            (each, [(ticket.select(members), grad) for ticket, grad in records if trains])
+            (each, [(pass_.select(members), grad) for pass_, grad in records if trains])
             for each, members, trains in zip(self.all, self._members, self._trains, strict=True)
         ]

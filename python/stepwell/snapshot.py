@@ -24,8 +24,8 @@ class _SnapshotSet(TableSet):
     def __init__(self, snapshots: Sequence[Snapshot]) -> None:
         self._mapped = [snapshot._mapped for snapshot in snapshots]
 
-    def _embed(self, ticket: _native.Ticket, counts: bool, out: Floats) -> None:
-        _native.embed_snapshots(self._mapped, ticket, out)
+    def _embed(self, pass_: _native.ForwardPass, counts: bool, out: Floats) -> None:
+        _native.embed_snapshots(self._mapped, pass_, out)
 
     def _executor(self, records: Records) -> None:
         return None

@@ -12,17 +12,17 @@ struct TableCollection::Parts {
   detail::Layout layout;
   std::vector<Table*> tables;  // They keep their addresses when the collection is moved.
 
-  detail::Ticket read(const char* operation, std::size_t samples, std::span<const Bags> inputs,
-                      std::span<float> out, Only only, bool counts) const {
-    detail::Ticket ticket = detail::group_ids(operation, layout, samples, inputs, only);
-    ticket->check_size(operation, "out", out.size());
-    detail::embed(tables, ticket, counts, out);
-    return ticket;
+  detail::ForwardPass read(const char* operation, std::size_t samples, std::span<const Bags> inputs,
+                           std::span<float> out, Only only, bool counts) const {
+    detail::ForwardPass forward_pass = detail::group_ids(operation, layout, samples, inputs, only);
+    forward_pass->check_size(operation, "out", out.size());
+    detail::embed(tables, forward_pass, counts, out);
+    return forward_pass;
   }
 
-  std::vector<detail::TicketGradient> sources(const char* operation,
-                                              std::span<const Gradient> gradients) const {
-    std::vector<detail::TicketGradient> all;
+  std::vector<detail::PassGradient> sources(const char* operation,
+                                            std::span<const Gradient> gradients) const {
+    std::vector<detail::PassGradient> all;
     for (const auto& [pass, grad] : gradients) {
       if (pass.owner_.get() != this) {
         base::Call{operation, nullptr}.refuse({"a pass"}, "is not from this collection's pull()");

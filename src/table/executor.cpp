@@ -12,8 +12,8 @@ namespace {
 template <class Interface>
 class TableExecutor : public Interface, public plan::Executor {
  public:
-  TableExecutor(detail::Tables tables, std::vector<detail::TicketGradient> sources)
-      : stores_(tables, *sources.at(0).ticket), sources_(std::move(sources)) {}
+  TableExecutor(detail::Tables tables, std::vector<detail::PassGradient> sources)
+      : stores_(tables, *sources.at(0).forward_pass), sources_(std::move(sources)) {}
 
   bool applied() const override { return applied_; }
 
@@ -29,7 +29,7 @@ class TableExecutor : public Interface, public plan::Executor {
     naming_the_table("", [&] {
       if (applied_) throw InvalidArgument("has had these gradients applied already");
       const double most =
-          std::ranges::max(sources_[0].ticket->tables, {}, &TablePass::lr_scale)->lr_scale;
+          std::ranges::max(sources_[0].forward_pass->tables, {}, &TablePass::lr_scale)->lr_scale;
       if (!has_float32_factors(scaled(rule_, std::max(most, 1.0)))) {
         throw InvalidArgument(plan::kFactorExpectation);
       }
@@ -71,7 +71,7 @@ class TableExecutor : public Interface, public plan::Executor {
   }
 
  protected:
-  const TablePass& pass_of(std::size_t t) const { return *sources_[0].ticket->tables[t]; }
+  const TablePass& pass_of(std::size_t t) const { return *sources_[0].forward_pass->tables[t]; }
 
   Stores stores_;
   Rule rule_;
@@ -90,7 +90,7 @@ class TableExecutor : public Interface, public plan::Executor {
     }
   }
 
-  std::vector<detail::TicketGradient> sources_;
+  std::vector<detail::PassGradient> sources_;
   std::vector<std::size_t> unready_;  // The tables that need set_rule().
   std::size_t held_ = 0;  // The first so many stores count this step among their `steps`.
   const plan::Plan* plan_ = nullptr;
@@ -118,7 +118,7 @@ class LocalExecutor final : public TableExecutor<TableUpdate> {
 /// due.
 class RemoteExecutor final : public TableExecutor<detail::RemoteUpdate> {
  public:
-  RemoteExecutor(Table* twin, std::vector<detail::TicketGradient> sources, std::int64_t shards)
+  RemoteExecutor(Table* twin, std::vector<detail::PassGradient> sources, std::int64_t shards)
       : TableExecutor({&twin, 1}, std::move(sources)), shards_(shards) {}
 
   void reserve(const plan::Verdict& verdict) override {
@@ -143,16 +143,16 @@ class RemoteExecutor final : public TableExecutor<detail::RemoteUpdate> {
 
 namespace stepwell::detail {
 
-std::unique_ptr<TableUpdate> local_update(Tables tables, std::vector<TicketGradient> gradients) {
+std::unique_ptr<TableUpdate> local_update(Tables tables, std::vector<PassGradient> gradients) {
   return std::make_unique<table::LocalExecutor>(tables, std::move(gradients));
 }
 
-double squared_norm(std::vector<TicketGradient> gradients, bool exact) {
+double squared_norm(std::vector<PassGradient> gradients, bool exact) {
   const cpu::DefaultFloatMode mode;
   return table::Gradients(std::move(gradients), 0).sum_squares(exact);
 }
 
-std::unique_ptr<RemoteUpdate> remote_update(Table& twin, std::vector<TicketGradient> gradients,
+std::unique_ptr<RemoteUpdate> remote_update(Table& twin, std::vector<PassGradient> gradients,
                                             std::int64_t shards) {
   return std::make_unique<table::RemoteExecutor>(&twin, std::move(gradients), shards);
 }

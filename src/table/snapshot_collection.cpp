@@ -23,12 +23,13 @@ std::int64_t SnapshotCollection::column(std::size_t feature) const {
 void SnapshotCollection::lookup(std::size_t samples, std::span<const Bags> inputs,
                                 std::span<float> out, TableCollection::Only only) const {
   const char* const operation = "SnapshotCollection.lookup";
-  const detail::Ticket ticket = detail::group_ids(operation, *layout_, samples, inputs, only);
-  ticket->check_size(operation, "out", out.size());
+  const detail::ForwardPass forward_pass =
+      detail::group_ids(operation, *layout_, samples, inputs, only);
+  forward_pass->check_size(operation, "out", out.size());
   std::vector<const Snapshot*> addresses;
   addresses.reserve(snapshots_.size());
   for (const Snapshot& own : snapshots_) addresses.push_back(&own);
-  detail::embed(addresses, ticket, out);
+  detail::embed(addresses, forward_pass, out);
 }
 
 void SnapshotCollection::lookup_rows(std::size_t feature, Table::Keys keys,

@@ -43,7 +43,7 @@ void check_assignment(Table::Keys keys, std::span<const float> rows, std::int64_
 void read_rows(Table* table, Table::Keys keys, bool counts, std::span<float> rows) {
   check_size({counts ? "Table.pull" : "Table.lookup", nullptr}, "rows", rows.size(), keys,
              table->dim());
-  detail::embed({&table, 1}, detail::ticket_for(keys, table->dim()), counts, rows);
+  detail::embed({&table, 1}, detail::pass_for(keys, table->dim()), counts, rows);
 }
 
 /// For a rate that a user has chosen. A schedule down to 0 may end a rounding error below it.
@@ -92,9 +92,9 @@ void Table::push(Keys keys, std::span<const float> grads, Duplicates duplicates)
   const cpu::DefaultFloatMode mode;
   const Call call{"Table.push", nullptr};
   check_size(call, "grads", grads.size(), keys, dim());
-  const detail::Ticket ticket = detail::ticket_for(keys, dim());
-  ticket->tables[0]->split_if_large();  // Otherwise the sums would split a copy.
-  Gradients gradients({{ticket, grads}}, 0);
+  const detail::ForwardPass forward_pass = detail::pass_for(keys, dim());
+  forward_pass->tables[0]->split_if_large();  // Otherwise the sums would split a copy.
+  Gradients gradients({{forward_pass, grads}}, 0);
   if (!std::isfinite(gradients.sum_squares(false))) {
     check_finite(call, "grads", grads, keys);
     if (duplicates != Duplicates::sequential)
@@ -102,7 +102,7 @@ void Table::push(Keys keys, std::span<const float> grads, Duplicates duplicates)
   }
 
   Table* const self = this;
-  Stores stores({&self, 1}, *ticket);
+  Stores stores({&self, 1}, *forward_pass);
   stores.writing([&] {
     check_can_update(call.operation, *store_);
     gradients.apply(stores, duplicates, 1);

@@ -51,46 +51,46 @@ struct Ids : TableCollection::Bags {
 };
 
 /// A forward pass: each table's keys, and after embed() which of them had a row.
-using Ticket = std::shared_ptr<table::Pass>;
+using ForwardPass = std::shared_ptr<table::Pass>;
 
-/// The tables of a ticket, in its order.
+/// The tables of a pass, in its order.
 using Tables = std::span<Table* const>;
 
 /// Checks the inputs, one for each feature, and copies their keys. It touches no table.
-Ticket group_ids(const char* operation, const Layout& layout, std::span<const Ids> inputs);
-Ticket group_ids(const char* operation, const Layout& layout, std::size_t samples,
-                 std::span<const TableCollection::Bags> inputs, TableCollection::Only only);
+ForwardPass group_ids(const char* operation, const Layout& layout, std::span<const Ids> inputs);
+ForwardPass group_ids(const char* operation, const Layout& layout, std::size_t samples,
+                      std::span<const TableCollection::Bags> inputs, TableCollection::Only only);
 
-/// A ticket in which each key is its own row of the output, with the tables' rows end to end. It
+/// A pass in which each key is its own row of the output, with the tables' rows end to end. It
 /// serves embed(), or gradients that come with their keys and not from a forward pass.
-Ticket ticket_for(std::span<const Table::Keys> keys, std::span<const Layout::TableShape> tables);
-Ticket ticket_for(Table::Keys keys, std::int64_t dim);
+ForwardPass pass_for(std::span<const Table::Keys> keys, std::span<const Layout::TableShape> tables);
+ForwardPass pass_for(Table::Keys keys, std::int64_t dim);
 
-/// As ticket_for(), over the tables of `like`, for gradients that have been summed ahead of their
+/// As pass_for(), over the tables of `like`, for gradients that have been summed ahead of their
 /// step. `dropped` has the occurrences that each table's sums left out, for its statistics.
-Ticket ticket_like(const Ticket& like, std::span<const Table::Keys> keys,
-                   std::span<const std::int64_t> dropped);
+ForwardPass pass_like(const ForwardPass& like, std::span<const Table::Keys> keys,
+                      std::span<const std::int64_t> dropped);
 
 /// The same pass for some of its tables. It has the same output, of which it covers their columns.
-Ticket select_tables(const Ticket& ticket, std::span<const std::size_t> tables);
-bool is_same_pass(const Ticket& a, const Ticket& b);
+ForwardPass select_tables(const ForwardPass& forward_pass, std::span<const std::size_t> tables);
+bool is_same_pass(const ForwardPass& a, const ForwardPass& b);
 
 /// Pools the rows into `out`, by a pull if `counts` and else by a lookup. A frozen table is always
 /// looked up. Call it once.
-void embed(Tables tables, const Ticket& ticket, bool counts, std::span<float> out);
+void embed(Tables tables, const ForwardPass& forward_pass, bool counts, std::span<float> out);
 
 /// After embed(): the distinct keys that had a row, and whether some key that would
 /// get a gradient had none.
-std::vector<std::uint64_t> keys_with_rows(const Ticket& ticket);
-bool has_keys_without_rows(const Ticket& ticket);
+std::vector<std::uint64_t> keys_with_rows(const ForwardPass& forward_pass);
+bool has_keys_without_rows(const ForwardPass& forward_pass);
 
-struct TicketGradient {
-  Ticket ticket;
+struct PassGradient {
+  ForwardPass forward_pass;
   std::span<const float> grad;  ///< Of the forward pass's output.
 };
 
 /// Writes the gradients of these features' weights, end to end.
-void weight_gradients(const TicketGradient& gradient, std::span<const std::size_t> features,
+void weight_gradients(const PassGradient& gradient, std::span<const std::size_t> features,
                       std::span<float> out);
 
 }  // namespace stepwell::detail

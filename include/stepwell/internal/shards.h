@@ -83,7 +83,7 @@ class Request {
     std::vector<std::int64_t> floats;  ///< Of the answer.
   };
 
-  Request(Ticket ticket, std::int64_t shards);
+  Request(ForwardPass forward_pass, std::int64_t shards);
 
   /// The request for each shard in turn.
   std::span<const std::uint32_t> words() const { return words_; }
@@ -100,7 +100,7 @@ class Request {
  private:
   void check_size(const char* array, std::size_t floats) const;
 
-  Ticket ticket_;
+  ForwardPass forward_pass_;
   std::vector<std::uint32_t> words_;
   Sizes sizes_;
   std::int64_t unit_ = 0;    // The floats of a status. It divides every table's dim.
@@ -110,18 +110,18 @@ class Request {
 
 /// The pass of a shard with tables of these dims, for any number of requests laid end to end. Its
 /// output is their answers. The tables have the names and lr_scales of `named_as`, if it is given.
-Ticket read_requests(std::span<const std::uint32_t> words, std::span<const std::int64_t> dims,
-                     const Ticket& named_as = nullptr);
+ForwardPass read_requests(std::span<const std::uint32_t> words, std::span<const std::int64_t> dims,
+                          const ForwardPass& named_as = nullptr);
 
 /// The number of floats in a pass's output.
-std::size_t output_size(const Ticket& ticket);
+std::size_t output_size(const ForwardPass& forward_pass);
 
 /// Writes the answers: by a pull if `counts`, else by a lookup. Keys without a row get a mark that
 /// only Request::finish() understands.
-void answer(Tables tables, const Ticket& requests, bool counts, std::span<float> rows);
+void answer(Tables tables, const ForwardPass& requests, bool counts, std::span<float> rows);
 
 /// Writes what answer() would for a pull, but leaves the pull itself to the returned change.
-PreparedChange prepare_answer(Tables tables, const Ticket& requests, std::span<float> rows);
+PreparedChange prepare_answer(Tables tables, const ForwardPass& requests, std::span<float> rows);
 
 /// Gradients summed by key and multiplied by `factor`, shard by shard.
 struct RowsByShard {
@@ -133,7 +133,7 @@ struct RowsByShard {
 };
 
 /// For each table of the passes.
-std::vector<RowsByShard> pack_gradients(std::vector<TicketGradient> gradients, std::int64_t shards,
+std::vector<RowsByShard> pack_gradients(std::vector<PassGradient> gradients, std::int64_t shards,
                                         double factor);
 
 /// Adds to the table's `dropped_gradients` those that a sender has already left out.

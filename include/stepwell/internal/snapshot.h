@@ -13,8 +13,9 @@ namespace stepwell::detail {
 /// The type that exports call `name`. Throws if they have none.
 DType export_dtype(const std::string& name);
 
-/// The forward pass over snapshots, one for each of the ticket's tables. It pools as over tables.
-void embed(std::span<const Snapshot* const> snapshots, const Ticket& ticket, std::span<float> out);
+/// The forward pass over snapshots, one for each of the pass's tables. It pools as over tables.
+void embed(std::span<const Snapshot* const> snapshots, const ForwardPass& forward_pass,
+           std::span<float> out);
 
 /// The name of the type of the rows that the snapshot has now.
 std::string dtype_name(const Snapshot& snapshot);

@@ -148,9 +148,9 @@ class Shard:
         return Table._wrap(_native.Table(self._rows.dim(), self._rows.options()))
 
     def _lookup(self, request: Any, counts: bool = False) -> Floats:
-        ticket = _native.read_requests(request, [self._rows.dim()])
-        rows = np.empty(ticket.output_size, np.float32)
-        _native.answer([self._rows], ticket, counts, rows)
+        pass_ = _native.read_requests(request, [self._rows.dim()])
+        rows = np.empty(pass_.output_size, np.float32)
+        _native.answer([self._rows], pass_, counts, rows)
         return rows
 
     def _pull(self, request: Any) -> Floats:

@@ -122,8 +122,8 @@ class ServerClient(TrainableRows):
                 f"but each has only its share of max_rows={current.max_rows}"
             )
 
-    def _embed(self, ticket: _native.Ticket, counts: bool, out: Floats) -> None:
-        request = _native.Request(ticket, self._shards)
+    def _embed(self, pass_: _native.ForwardPass, counts: bool, out: Floats) -> None:
+        request = _native.Request(pass_, self._shards)
         if counts:
             self._check_max_rows(request.key_counts, always_admitted=False)
         method = "pull" if counts else "lookup"

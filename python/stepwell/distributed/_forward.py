@@ -25,9 +25,9 @@ _MIN_BUFFER_SIZE = 2**14
 class Pull(NamedTuple):
     """A forward pass as this rank saw it: once as the asker, and once as a shard."""
 
-    asked: _native.Ticket
+    asked: _native.ForwardPass
     request: _native.Request
-    answered: _native.Ticket
+    answered: _native.ForwardPass
     incoming: list[int]  # The floats of its answer to each rank.
 
 
@@ -49,12 +49,12 @@ class Forward:
         self._last_bound = 0  # On the words and the floats that any shard handled in the last pass.
 
     def run(
-        self, shards: list[_native.Table], ticket: _native.Ticket, counts: bool, out: Floats
+        self, shards: list[_native.Table], pass_: _native.ForwardPass, counts: bool, out: Floats
     ) -> Pull:
         """Writes the pooled rows to `out`: by a pull if `counts`, and else by a lookup."""
         group, ranks = self._group, self._group.size()
         try:
-            request = _native.Request(ticket, ranks)
+            request = _native.Request(pass_, ranks)
             own_words, own_floats = request.word_counts, request.float_counts
             returned = np.empty(sum(own_floats), np.float32)
             # All that the messages need is allocated before the header, which can report a failure.
@@ -81,7 +81,7 @@ class Forward:
         requests = all_to_all(group, request.words, own_words, words, requests[: sum(words)])
         rows, failure, pull = rows[: sum(floats)], None, None
         try:
-            answered = _native.read_requests(requests, [shard.dim() for shard in shards], ticket)
+            answered = _native.read_requests(requests, [shard.dim() for shard in shards], pass_)
             if counts:
                 pull = _native.prepare_answer(shards, answered, rows)
             else:
@@ -97,4 +97,4 @@ class Forward:
         if pull:
             pull.apply()
         request.finish(returned, out)
-        return Pull(ticket, request, answered, floats)
+        return Pull(pass_, request, answered, floats)

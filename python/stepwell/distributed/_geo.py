@@ -98,10 +98,10 @@ class GeoTable(TrainableRows):
     def __reduce__(self) -> NoReturn:
         raise TypeError("a GeoTable belongs to one worker; pass the server, and make one there")
 
-    def _embed(self, ticket: _native.Ticket, counts: bool, out: Floats) -> None:
+    def _embed(self, pass_: _native.ForwardPass, counts: bool, out: Floats) -> None:
         if counts:
             self._raise_failure()
-        super()._embed(ticket, counts, out)
+        super()._embed(pass_, counts, out)
 
     def _executor(self, records: Records) -> _native.TableUpdate | None:
         self._raise_failure()

@@ -80,9 +80,9 @@ def send_without_keys(
         arrays.append(np.empty(sum(counts[-1][0]), np.float32))
         usual &= len(records) == (1 if pull else 0)
         if usual and pull:
-            ticket, grad = records[0]
+            pass_, grad = records[0]
             try:
-                usual = ticket.is_same_pass(pull.asked) and pull.request.write_gradients(
+                usual = pass_.is_same_pass(pull.asked) and pull.request.write_gradients(
                     grad, 1 / ranks, arrays[-1]
                 )
             except (ValueError, MemoryError):  # The fallback meets it again, and reports it.
@@ -136,6 +136,6 @@ def send_with_keys(
     for part, first in zip(parts, starts_of([len(part.dims) for part in parts]), strict=True):
         tables = slice(first, first + len(part.dims))
         shapes = [(dim, "", scale) for dim, scale in zip(part.dims, part.lr_scales, strict=True)]
-        ticket = _native.ticket_for(own_keys[tables], shapes)
-        result.append(Incoming([(ticket, np.concatenate(own_grads[tables]))], dropped[tables]))
+        pass_ = _native.pass_for(own_keys[tables], shapes)
+        result.append(Incoming([(pass_, np.concatenate(own_grads[tables]))], dropped[tables]))
     return result

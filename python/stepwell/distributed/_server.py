@@ -113,7 +113,7 @@ class ParameterServer(ServerClient):
         grads = as_floats("grads", grads, (*keys.shape, self.dim))
         self._twin_with_rule().push(keys, grads, duplicates=duplicates)
         if duplicates == "sum":
-            records = [(_native.ticket_for([keys], [(self.dim, "", 1)]), grads)]
+            records = [(_native.pass_for([keys], [(self.dim, "", 1)]), grads)]
             message = push_message(_native.pack_gradients(records, self._shards, 1.0)[0], None)
         else:
             pieces = self._by_shard(keys, grads)

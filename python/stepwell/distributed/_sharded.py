@@ -93,8 +93,8 @@ class ShardedTable(Rows):
     def _checking_arguments(self) -> contextlib.AbstractContextManager[None]:
         return self._alone._checking_arguments()
 
-    def _embed(self, ticket: _native.Ticket, counts: bool, out: Floats) -> None:
-        self._alone._embed(ticket, counts, out)
+    def _embed(self, pass_: _native.ForwardPass, counts: bool, out: Floats) -> None:
+        self._alone._embed(pass_, counts, out)
 
     def _own_positions(self, keys: Keys) -> Keys:
         """The positions in `keys.ravel()` of the keys that belong to this rank."""

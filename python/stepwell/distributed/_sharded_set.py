@@ -50,8 +50,8 @@ class ShardedSet(TableSet):
         except Exception as error:
             exclusively(self._group, functools.partial(fail_call, self._group, error))
 
-    def _embed(self, ticket: _native.Ticket, counts: bool, out: Floats) -> None:
-        run = functools.partial(self._forward.run, self._natives(), ticket, counts, out)
+    def _embed(self, pass_: _native.ForwardPass, counts: bool, out: Floats) -> None:
+        run = functools.partial(self._forward.run, self._natives(), pass_, counts, out)
         pull = exclusively(self._group, run)
         if counts:
             self._pulls += 1

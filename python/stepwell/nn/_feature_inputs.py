@@ -105,11 +105,11 @@ class FeatureInputs:
             and len(parts) == 3
             and _needs_gradient(f"feature {self._names[number]!r}", parts[2])
         ]
-        ticket = self._layout.group_features(inputs, weighted, self._conform)
+        pass_ = self._layout.group_features(inputs, weighted, self._conform)
         first = inputs[0] if isinstance(inputs[0], Tensor) else inputs[0][0]
-        shape = (ticket.output_size // self.dim, self.dim)
+        shape = (pass_.output_size // self.dim, self.dim)
         weights = ([inputs[number][2] for number in weighted], weighted) if weighted else None
-        return ticket, shape, first, weights
+        return pass_, shape, first, weights
 
     def _conform(self, number: int, given: Any) -> tuple[Tensor | None, ...]:
         """For a feature that C++ cannot read as it is: its ids, lengths and weights, converted."""
@@ -160,6 +160,6 @@ class FeatureInputs:
             return self._read_dict({name: parts[name] for name in self._names})
         order = [self._numbers[name] for name in names]
         is_weighted = _needs_gradient("the input", weights)
-        ticket = self._layout.group_jagged(values, lengths, scales, order, sizes, is_weighted)
+        pass_ = self._layout.group_jagged(values, lengths, scales, order, sizes, is_weighted)
         shape = (lengths.shape[1], self.dim)
-        return ticket, shape, ids, ([weights], order) if is_weighted else None
+        return pass_, shape, ids, ([weights], order) if is_weighted else None

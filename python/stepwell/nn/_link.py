@@ -88,7 +88,7 @@ class Link:
             )
 
     def record(
-        self, handle: Tensor, ticket: _native.Ticket, may_lack_rows: bool, grad: Tensor
+        self, handle: Tensor, pass_: _native.ForwardPass, may_lack_rows: bool, grad: Tensor
     ) -> None:
         """Keeps the gradient of one forward pass's output: float32 on the CPU."""
         self.check_ranks()
@@ -96,7 +96,7 @@ class Link:
             self._check_process(handle)
         if self.table_sets.have_other_workers:
             _optimizer_checks.warn_if_dense_weights_train(self)
-        record = Record(ticket, grad, torch.is_grad_enabled())
+        record = Record(pass_, grad, torch.is_grad_enabled())
         with self._lock:
             if self.pending is None:
                 self.pending = []
@@ -105,7 +105,7 @@ class Link:
             elif len(self.pending) >= _MOST_RECORDS:
                 self.pending[:] = [summed(self.pending, list(self.tables.values()))]
             self.pending.append(record)
-            self._lacks_rows |= not may_lack_rows and ticket.has_keys_without_rows()
+            self._lacks_rows |= not may_lack_rows and pass_.has_keys_without_rows()
 
     def records(self) -> Records:
         """The gradients for a step that is about to begin. An error continues "the table ..."."""

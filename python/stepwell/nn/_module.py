@@ -257,7 +257,7 @@ class TableModule(torch.nn.Module):
         handle: Any = self._parameters.get("handle")
         try:
             _inputs.refuse_tracing()
-            ticket, shape, place, weights = read(*inputs)
+            pass_, shape, place, weights = read(*inputs)
             if type(handle) is not Handle or handle._stepwell_link is not link:
                 handle = self._other_handle()
             with _torch_private.without_torch_function():
@@ -271,11 +271,11 @@ class TableModule(torch.nn.Module):
         except Exception:
             with link.table_sets.checking_arguments():
                 raise
-        link.table_sets.embed(ticket, training and count, rows)
+        link.table_sets.embed(pass_, training and count, rows)
         if dtype is not torch.float32 or not place.is_cpu:
             rows = rows.to(place.device, dtype)
         anchor = handle if trains and not link.table_sets.are_read_only else None
         if weights or (anchor is not None and torch.is_grad_enabled()):
-            call = link, ticket, training or not count, weights
+            call = link, pass_, training or not count, weights
             rows = ReadRows.apply(anchor, [rows], call, *(weights[0] if weights else ()))
         return rows

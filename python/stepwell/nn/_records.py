@@ -20,12 +20,12 @@ _MOST_COPIED = 2**13
 class Record:
     """One forward pass, and the gradient of its output."""
 
-    __slots__ = ("_grad", "_version", "has_graph", "ticket")
+    __slots__ = ("_grad", "_version", "has_graph", "pass_")
 
-    def __init__(self, ticket: _native.Ticket, grad: Floats | Tensor, has_graph: bool) -> None:
+    def __init__(self, pass_: _native.ForwardPass, grad: Floats | Tensor, has_graph: bool) -> None:
         """An array becomes the record's own. A tensor is borrowed from the running backward pass,
         and must be float32 on the CPU."""
-        self.ticket, self._grad = ticket, grad
+        self.pass_, self._grad = pass_, grad
         self.has_graph = has_graph  # Whether it comes from a pass with `create_graph=True`.
         if isinstance(grad, np.ndarray):
             return
@@ -47,20 +47,20 @@ class Record:
         unwritten = _torch_private.version_of(grad) == self._version
         return unwritten and (_native.is_plain_tensor(grad) or not why_unreadable(grad))
 
-    def read(self) -> tuple[_native.Ticket, Floats]:
+    def read(self) -> tuple[_native.ForwardPass, Floats]:
         """The text of a ValueError continues "the table ..."."""
         grad = self._grad
         if isinstance(grad, np.ndarray):
-            return self.ticket, grad
+            return self.pass_, grad
         if not self._is_intact(grad):
             raise ValueError(
                 "has a gradient that was overwritten in place, or freed, after backward()"
             )
-        return self.ticket, grad.detach().numpy()
+        return self.pass_, grad.detach().numpy()
 
     def scaled(self, factor: float) -> Record:
         values = torch.from_numpy(self.read()[1]) * factor
-        return Record(self.ticket, values.numpy(), self.has_graph)
+        return Record(self.pass_, values.numpy(), self.has_graph)
 
 
 def summed(records: Sequence[Record], tables: Sequence[Rows]) -> Record:
@@ -72,5 +72,5 @@ def summed(records: Sequence[Record], tables: Sequence[Rows]) -> Record:
         all_keys.append(keys[kept])
         all_sums.append(sums[kept].ravel())
         all_dropped.append(dropped + len(keys) - len(all_keys[-1]))
-    ticket = records[0].ticket.with_keys(all_keys, all_dropped)
-    return Record(ticket, np.concatenate(all_sums), any(record.has_graph for record in records))
+    pass_ = records[0].pass_.with_keys(all_keys, all_dropped)
+    return Record(pass_, np.concatenate(all_sums), any(record.has_graph for record in records))

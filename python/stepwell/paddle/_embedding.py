@@ -134,11 +134,11 @@ def _read(layer: Embedding, ids: Any) -> Any:
         )
     keys, dim = as_keys(ids), link.table.dim
     layout = _native.Layout([(dim, "", 1)], [("", 0, False, layer.padding_idx)])
-    ticket = layout.group_bags(keys, keys.size, None, None)
+    pass_ = layout.group_bags(keys, keys.size, None, None)
     rows = np.empty((*keys.shape, dim), np.float32)
-    link.table._embed(ticket, layer.training and not handle.stop_gradient, rows)
+    link.table._embed(pass_, layer.training and not handle.stop_gradient, rows)
     # A hook on a leaf runs only in backward(), and Paddle's PyLayer crashes in a second one.
     leaf = paddle.to_tensor(rows, place=handle.place)
     if trains:
-        link.track(ticket, leaf, layer.training)
+        link.track(pass_, leaf, layer.training)
     return leaf.clone() if handle.dtype == leaf.dtype else leaf.astype(handle.dtype)

@@ -34,7 +34,7 @@ class Link:
 
     def __init__(self, table: Table, handle: Any) -> None:
         self.table, self._handle = table, handle
-        self._records: list[tuple[_native.Ticket, Floats]] = []
+        self._records: list[tuple[_native.ForwardPass, Floats]] = []
         self._is_hooked = self._lacks_rows = self._was_in_a_loss = False
         setattr(handle, LINK, self)
         handle.no_sync = True  # DataParallel leaves it alone.
@@ -56,23 +56,23 @@ class Link:
                 "them with set_state_dict"
             )
 
-    def track(self, ticket: _native.Ticket, rows: Any, training: bool) -> None:
+    def track(self, pass_: _native.ForwardPass, rows: Any, training: bool) -> None:
         """Has `backward()` bring the gradient of these rows here."""
         if not self._is_hooked:
             self._handle.register_hook(lambda _: setattr(self, "_was_in_a_loss", True))
             self._is_hooked = True
         rows.stop_gradient = False
         rows.register_hook(
-            lambda grad: self._record(ticket, np.ascontiguousarray(grad.numpy()), training)
+            lambda grad: self._record(pass_, np.ascontiguousarray(grad.numpy()), training)
         )
 
-    def _record(self, ticket: _native.Ticket, grad: Floats, training: bool) -> None:
+    def _record(self, pass_: _native.ForwardPass, grad: Floats, training: bool) -> None:
         handle = self._handle
         stand_in = _value_of(handle._grad_ivar())
         if stand_in == 0:
             self._records, stand_in, self._lacks_rows = [], _STAND_IN, False
-        self._lacks_rows |= not training and ticket.has_keys_without_rows()
-        self._records.append((ticket, grad))
+        self._lacks_rows |= not training and pass_.has_keys_without_rows()
+        self._records.append((pass_, grad))
         if not np.isfinite(grad).all():
             stand_in = math.inf  # So that GradScaler sees the overflow.
         handle._set_grad_ivar(paddle.full_like(handle, stand_in))
@@ -101,7 +101,7 @@ class Link:
             )
         records = self._records
         if is_scaled and math.frexp(factor)[0] == 0.5:
-            records = [(ticket, rows * np.float32(factor)) for ticket, rows in records]
+            records = [(pass_, rows * np.float32(factor)) for pass_, rows in records]
         elif factor != 1:
             raise ValueError(
                 "step: the gradient of an Embedding's handle was changed by a tool that cannot see "

@@ -86,9 +86,9 @@ Pulls plan_pulls(const Stores& stores, const Pass& pass) {
 
 namespace stepwell::detail {
 
-void embed(Tables tables, const Ticket& ticket, bool counts, std::span<float> out) {
+void embed(Tables tables, const ForwardPass& forward_pass, bool counts, std::span<float> out) {
   using namespace table;
-  const Pass& pass = *ticket;
+  const Pass& pass = *forward_pass;
   pass.check_size(counts ? "Table.pull" : "Table.lookup", "rows", out.size());
   Stores stores(tables, pass);
   Pulls pulls;
@@ -104,11 +104,11 @@ void embed(Tables tables, const Ticket& ticket, bool counts, std::span<float> ou
   counts ? stores.writing(read) : stores.reading(read);
 }
 
-void weight_gradients(const TicketGradient& gradient, std::span<const std::size_t> features,
+void weight_gradients(const PassGradient& gradient, std::span<const std::size_t> features,
                       std::span<float> out) {
   using namespace table;
   const base::Call call{"weight_gradients", nullptr};
-  const Pass& pass = *gradient.ticket;
+  const Pass& pass = *gradient.forward_pass;
   pass.check_size(call.operation, "grad", gradient.grad.size());
   struct Job {
     const Segment* segment;

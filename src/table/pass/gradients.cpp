@@ -75,16 +75,16 @@ void check_can_update(const char* operation, const Store& store, std::optional<s
   }
 }
 
-Gradients::Gradients(std::vector<detail::TicketGradient> sources, int threads)
+Gradients::Gradients(std::vector<detail::PassGradient> sources, int threads)
     : threads_(cpu::threads_for(INT64_MAX, threads)), sources_(std::move(sources)) {
-  const Pass& first = *sources_.at(0).ticket;
-  for (const auto& [ticket, grad] : sources_) {
-    if (grad.size() != ticket->output_size) {
-      throw InvalidArgument(
-          base::join("needs a gradient of ", ticket->output_size, " numbers, got ", grad.size()));
+  const Pass& first = *sources_.at(0).forward_pass;
+  for (const auto& [forward_pass, grad] : sources_) {
+    if (grad.size() != forward_pass->output_size) {
+      throw InvalidArgument(base::join("needs a gradient of ", forward_pass->output_size,
+                                       " numbers, got ", grad.size()));
     }
     const auto dim = [](const auto& table) { return table->dim; };
-    if (!std::ranges::equal(ticket->tables, first.tables, {}, dim, dim)) {
+    if (!std::ranges::equal(forward_pass->tables, first.tables, {}, dim, dim)) {
       throw InvalidArgument("has gradients from passes over different tables");
     }
   }
@@ -128,9 +128,9 @@ void Gradients::for_each_task(const KeySums& table, Run run) {
 
 bool Gradients::is_bounded() const {
   double bound = 0;
-  for (const auto& [ticket, grad] : sources_) {
+  for (const auto& [forward_pass, grad] : sources_) {
     double terms = 1;  // Bounds the sum of the scales of any one key.
-    for (const auto& table : ticket->tables) {
+    for (const auto& table : forward_pass->tables) {
       for (const Segment& segment : table->segments) terms += segment.largest_scale * segment.size;
     }
     bound += norm_of(grad, threads_) * terms;
@@ -159,14 +159,14 @@ double Gradients::sum_squares(bool exact) {
 
 std::string Gradients::first_nonfinite() const {
   for (std::size_t t = 0; t < squares_.size(); ++t) {
-    if (!std::isfinite(squares_[t])) return sources_[0].ticket->tables[t]->name;
+    if (!std::isfinite(squares_[t])) return sources_[0].forward_pass->tables[t]->name;
   }
   return {};
 }
 
 void Gradients::apply(const Stores& stores, Duplicates duplicates, double grad_factor) {
   for_each_table([&](std::size_t t) {
-    const TablePass& pass = *sources_[0].ticket->tables[t];
+    const TablePass& pass = *sources_[0].forward_pass->tables[t];
     if (pass.is_frozen()) return;
     const Rule& rule = *stores[t].options.rule;  // NOLINT(bugprone-unchecked-optional-access)
     apply(tables_[t], stores[t], scaled(rule, pass.lr_scale), duplicates, grad_factor);

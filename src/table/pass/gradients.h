@@ -29,7 +29,7 @@ void check_can_update(const char* operation, const Store& store,
 class Gradients {
  public:
   /// `threads` is the most to use, or 0 for the default.
-  Gradients(std::vector<detail::TicketGradient> sources, int threads);
+  Gradients(std::vector<detail::PassGradient> sources, int threads);
 
   /// Whether a cheap bound shows that every sum is finite. It reads the arrays once, in order.
   bool is_bounded() const;
@@ -65,7 +65,7 @@ class Gradients {
              double grad_factor);
 
   int threads_;
-  std::vector<detail::TicketGradient> sources_;
+  std::vector<detail::PassGradient> sources_;
   std::vector<KeySums> tables_;
   std::vector<double> squares_;                 // By table.
   std::vector<KeySums::Workspace> workspaces_;  // By cpu::worker_number().

@@ -223,8 +223,8 @@ std::int64_t Layout::column(const char* operation, std::size_t feature) const {
   return columns[feature];
 }
 
-Ticket group_ids(const char* operation, const Layout& layout, std::size_t samples,
-                 std::span<const TableCollection::Bags> inputs, TableCollection::Only only) {
+ForwardPass group_ids(const char* operation, const Layout& layout, std::size_t samples,
+                      std::span<const TableCollection::Bags> inputs, TableCollection::Only only) {
   std::vector<Ids> ids;
   ids.reserve(inputs.size());
   for (const TableCollection::Bags& bags : inputs) ids.push_back({bags, samples});
@@ -232,7 +232,7 @@ Ticket group_ids(const char* operation, const Layout& layout, std::size_t sample
                       : group_ids(operation, layout.select(operation, only), ids);
 }
 
-Ticket group_ids(const char* operation, const Layout& layout, std::span<const Ids> inputs) {
+ForwardPass group_ids(const char* operation, const Layout& layout, std::span<const Ids> inputs) {
   const cpu::DefaultFloatMode mode;
   if (inputs.size() != layout.features.size()) {
     base::Call{operation, nullptr}.refuse({"inputs"}, "must be one for each of ",

@@ -30,7 +30,7 @@ KeySums::Workspace::Workspace(std::span<const KeySums> tables) : groups(largest_
   sums = memory.get() + -reinterpret_cast<std::uintptr_t>(memory.get()) / 4 % kFloatsPerLine;
 }
 
-KeySums::KeySums(std::span<const detail::TicketGradient> sources, std::size_t table)
+KeySums::KeySums(std::span<const detail::PassGradient> sources, std::size_t table)
     : table_(table), dim_(pass_of(sources[0]).dim) {
   for (const auto& source : sources) {
     if (pass_of(source).is_frozen()) continue;

@@ -33,7 +33,7 @@ class KeySums {
 
   KeySums() = default;
   /// For table number `table` of each source. A frozen table has no gradients.
-  KeySums(std::span<const detail::TicketGradient> sources, std::size_t table);
+  KeySums(std::span<const detail::PassGradient> sources, std::size_t table);
 
   /// Unless the only source's own batch will do, merge() must make one with the keys of all
   /// sources. `threads` is the most to use, or 0 for the default.
@@ -70,8 +70,8 @@ class KeySums {
   /// A task whose sums need more than this is read once for each window.
   static constexpr std::int64_t kWindowFloats = 1 << 18;
 
-  const TablePass& pass_of(const detail::TicketGradient& source) const {
-    return *source.ticket->tables[table_];
+  const TablePass& pass_of(const detail::PassGradient& source) const {
+    return *source.forward_pass->tables[table_];
   }
   std::uint32_t most_in_a_window() const {
     return static_cast<std::uint32_t>(kWindowFloats / dim_);
@@ -90,7 +90,7 @@ class KeySums {
   void sum(const Workspace& workspace, bool by_group, std::uint32_t first,
            std::uint32_t count) const;
 
-  std::vector<const detail::TicketGradient*> used_;  // The sources that have keys for the table.
+  std::vector<const detail::PassGradient*> used_;  // The sources that have keys for the table.
   std::size_t table_ = 0;
   std::size_t size_ = 0;
   std::int64_t dim_ = 1;

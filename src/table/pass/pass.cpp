@@ -7,9 +7,9 @@
 
 namespace stepwell::table {
 
-detail::Ticket make_pass(std::span<const detail::Layout::TableShape> shapes,
-                         std::span<const std::size_t> keys, std::size_t output_size,
-                         const std::function<void(std::size_t, TablePass&)>& fill) {
+detail::ForwardPass make_pass(std::span<const detail::Layout::TableShape> shapes,
+                              std::span<const std::size_t> keys, std::size_t output_size,
+                              const std::function<void(std::size_t, TablePass&)>& fill) {
   std::int64_t all_work = 0;
   for (std::size_t t = 0; t < shapes.size(); ++t) {
     Batch::check_size(keys[t]);
@@ -33,7 +33,8 @@ detail::Ticket make_pass(std::span<const detail::Layout::TableShape> shapes,
 namespace stepwell::detail {
 
 /// Every key is taken to have a row. The pass has no generation, so an update looks each one up.
-Ticket ticket_for(std::span<const Table::Keys> keys, std::span<const Layout::TableShape> shapes) {
+ForwardPass pass_for(std::span<const Table::Keys> keys,
+                     std::span<const Layout::TableShape> shapes) {
   using namespace table;
   if (keys.size() != shapes.size()) throw InvalidArgument("needs keys for each table");
   std::vector<std::size_t> sizes, offsets{0};
@@ -48,33 +49,33 @@ Ticket ticket_for(std::span<const Table::Keys> keys, std::span<const Layout::Tab
   });
 }
 
-Ticket ticket_for(Table::Keys keys, std::int64_t dim) {
+ForwardPass pass_for(Table::Keys keys, std::int64_t dim) {
   const Layout::TableShape shape{dim, ""};
-  return ticket_for({&keys, 1}, {&shape, 1});
+  return pass_for({&keys, 1}, {&shape, 1});
 }
 
-Ticket ticket_like(const Ticket& like, std::span<const Table::Keys> keys,
-                   std::span<const std::int64_t> dropped) {
+ForwardPass pass_like(const ForwardPass& like, std::span<const Table::Keys> keys,
+                      std::span<const std::int64_t> dropped) {
   std::vector<Layout::TableShape> shapes(like->tables.size());
   std::ranges::transform(like->tables, shapes.begin(), &table::TablePass::shape);
-  Ticket ticket = ticket_for(keys, shapes);
+  ForwardPass forward_pass = pass_for(keys, shapes);
   if (dropped.size() != keys.size()) throw InvalidArgument("needs a count for each table");
-  for (std::size_t t = 0; t < keys.size(); ++t) ticket->tables[t]->dropped = dropped[t];
-  return ticket;
+  for (std::size_t t = 0; t < keys.size(); ++t) forward_pass->tables[t]->dropped = dropped[t];
+  return forward_pass;
 }
 
-Ticket select_tables(const Ticket& ticket, std::span<const std::size_t> tables) {
+ForwardPass select_tables(const ForwardPass& forward_pass, std::span<const std::size_t> tables) {
   auto pass = std::make_shared<table::Pass>();
-  for (const std::size_t t : tables) pass->tables.push_back(ticket->tables.at(t));
-  pass->output_size = ticket->output_size;
+  for (const std::size_t t : tables) pass->tables.push_back(forward_pass->tables.at(t));
+  pass->output_size = forward_pass->output_size;
   return pass;
 }
 
-bool is_same_pass(const Ticket& a, const Ticket& b) { return a->tables == b->tables; }
+bool is_same_pass(const ForwardPass& a, const ForwardPass& b) { return a->tables == b->tables; }
 
-std::vector<std::uint64_t> keys_with_rows(const Ticket& ticket) {
+std::vector<std::uint64_t> keys_with_rows(const ForwardPass& forward_pass) {
   std::vector<std::uint64_t> keys;
-  for (const auto& own : ticket->tables) {
+  for (const auto& own : forward_pass->tables) {
     table::for_each_group(table::group_tasks(*own, true), [&](const auto& groups, std::uint32_t g) {
       keys.push_back(groups.keys()[g]);
     });
@@ -82,9 +83,9 @@ std::vector<std::uint64_t> keys_with_rows(const Ticket& ticket) {
   return keys;
 }
 
-bool has_keys_without_rows(const Ticket& ticket) {
+bool has_keys_without_rows(const ForwardPass& forward_pass) {
   return std::ranges::any_of(
-      ticket->tables, [](const auto& own) { return !own->is_frozen() && own->lacks_rows(); });
+      forward_pass->tables, [](const auto& own) { return !own->is_frozen() && own->lacks_rows(); });
 }
 
 }  // namespace stepwell::detail

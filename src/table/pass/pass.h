@@ -51,7 +51,7 @@ struct TablePass : Batch {
   std::string name;
   double lr_scale;
   bool is_large = false;     // As Share has it.
-  std::int64_t dropped = 0;  // See ticket_like().
+  std::int64_t dropped = 0;  // See pass_like().
   std::vector<Segment> segments;
 };
 
@@ -119,9 +119,9 @@ void for_each_table(const Pass& pass, Run run) {
 /// Makes a pass, and calls fill(t, table) for each table in parallel, to give it its keys and
 /// segments. `keys` has the most keys of each. Which tables are large depends on these numbers and
 /// the dims, and not on the threads.
-detail::Ticket make_pass(std::span<const detail::Layout::TableShape> shapes,
-                         std::span<const std::size_t> keys, std::size_t output_size,
-                         const std::function<void(std::size_t, TablePass&)>& fill);
+detail::ForwardPass make_pass(std::span<const detail::Layout::TableShape> shapes,
+                              std::span<const std::size_t> keys, std::size_t output_size,
+                              const std::function<void(std::size_t, TablePass&)>& fill);
 
 /// A segment in which each of `size` keys has its own row, from `offset` floats on.
 inline Segment segment_of_rows(std::size_t first_position, std::size_t size, std::size_t offset,

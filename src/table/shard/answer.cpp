@@ -41,8 +41,8 @@ void for_each_empty_row(const TablePass& table, float* rows, auto visit) {
 
 }  // namespace
 
-Ticket read_requests(std::span<const std::uint32_t> words, std::span<const std::int64_t> dims,
-                     const Ticket& named_as) {
+ForwardPass read_requests(std::span<const std::uint32_t> words, std::span<const std::int64_t> dims,
+                          const ForwardPass& named_as) {
   const std::size_t tables = dims.size();
   if (tables == 0) throw InvalidArgument("a request needs a table");
   std::vector<Layout::TableShape> shapes;
@@ -87,9 +87,9 @@ Ticket read_requests(std::span<const std::uint32_t> words, std::span<const std::
   });
 }
 
-std::size_t output_size(const Ticket& ticket) { return ticket->output_size; }
+std::size_t output_size(const ForwardPass& forward_pass) { return forward_pass->output_size; }
 
-void answer(Tables tables, const Ticket& requests, bool counts, std::span<float> rows) {
+void answer(Tables tables, const ForwardPass& requests, bool counts, std::span<float> rows) {
   embed(tables, requests, counts, rows);
   clear_statuses(*requests, rows.data());
   for_each_table(*requests, [&](std::size_t t) {
@@ -98,7 +98,7 @@ void answer(Tables tables, const Ticket& requests, bool counts, std::span<float>
   });
 }
 
-PreparedChange prepare_answer(Tables tables, const Ticket& requests, std::span<float> rows) {
+PreparedChange prepare_answer(Tables tables, const ForwardPass& requests, std::span<float> rows) {
   const Pass& pass = *requests;
   pass.check_size("Table.pull", "rows", rows.size());
   const auto stores = std::make_shared<Stores>(tables, pass);

@@ -22,9 +22,10 @@ Split split_keys(Table::Keys keys, std::int64_t shards) {
 }
 
 /// Each key's slot becomes the place of its row in the answers.
-Request::Request(Ticket ticket, std::int64_t shard_count) : ticket_(std::move(ticket)) {
+Request::Request(ForwardPass forward_pass, std::int64_t shard_count)
+    : forward_pass_(std::move(forward_pass)) {
   check_shard({0, shard_count});
-  const Pass& pass = *ticket_;
+  const Pass& pass = *forward_pass_;
   const std::size_t tables = pass.tables.size(), shards = static_cast<std::size_t>(shard_count);
   for (const auto& table : pass.tables) {
     unit_ = std::gcd(unit_, table->dim);
@@ -102,10 +103,10 @@ void Request::check_size(const char* array, std::size_t floats) const {
 void Request::finish(std::span<const float> rows, std::span<float> out) {
   if (is_finished_) throw InvalidArgument("Request: it is already finished");
   check_size("rows", rows.size());
-  ticket_->check_size("Request", "out", out.size());
+  forward_pass_->check_size("Request", "out", out.size());
   const FlatRows flat(const_cast<float*>(rows.data()), unit_, widest_);
-  for_each_table(*ticket_, [&](std::size_t t) {
-    TablePass& table = *ticket_->tables[t];
+  for_each_table(*forward_pass_, [&](std::size_t t) {
+    TablePass& table = *forward_pass_->tables[t];
     table.for_each_task(0, 0, [&](std::size_t, Task task) {
       for (Slot& slot : std::span(table.slots.get() + task.begin, task.size())) {
         if (is_marked_as_missing(flat.view().at(slot))) slot = kPending;
@@ -119,21 +120,21 @@ void Request::finish(std::span<const float> rows, std::span<float> out) {
 bool Request::write_gradients(std::span<const float> grad, double factor,
                               std::span<float> out) const {
   check_size("out", out.size());
-  if (has_keys_without_rows(ticket_) ||
-      std::ranges::any_of(ticket_->tables, &TablePass::is_frozen)) {
+  if (has_keys_without_rows(forward_pass_) ||
+      std::ranges::any_of(forward_pass_->tables, &TablePass::is_frozen)) {
     std::ranges::fill(out, 0.0f);
   }
   float* status = out.data();
   for (const std::int64_t floats : sizes_.floats)
     std::fill_n(std::exchange(status, status + floats), unit_, 0.0f);
-  Gradients gradients({{ticket_, grad}}, 0);
+  Gradients gradients({{forward_pass_, grad}}, 0);
   gradients.write_sums(FlatRows(out.data(), unit_, widest_).view(), static_cast<float>(factor));
   return gradients.is_bounded();
 }
 
-std::vector<RowsByShard> pack_gradients(std::vector<TicketGradient> gradients, std::int64_t shards,
+std::vector<RowsByShard> pack_gradients(std::vector<PassGradient> gradients, std::int64_t shards,
                                         double factor) {
-  const std::size_t tables = gradients.at(0).ticket->tables.size();
+  const std::size_t tables = gradients.at(0).forward_pass->tables.size();
   Gradients sums(std::move(gradients), 0);
   std::vector<RowsByShard> packed;
   packed.reserve(tables);

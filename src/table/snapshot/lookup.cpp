@@ -86,9 +86,9 @@ void Snapshot::contains(Keys keys, std::span<bool> out) const {
   });
 }
 
-void detail::embed(std::span<const Snapshot* const> snapshots, const Ticket& ticket,
+void detail::embed(std::span<const Snapshot* const> snapshots, const ForwardPass& forward_pass,
                    std::span<float> out) {
-  const Pass& pass = *ticket;
+  const Pass& pass = *forward_pass;
   pass.check_size("Snapshot.lookup", "rows", out.size());
   const auto dim_of = [](const auto& own) { return own->dim; };
   if (!std::ranges::equal(snapshots, pass.tables, {}, &Snapshot::dim, dim_of)) {

@@ -207,7 +207,7 @@ def test_a_pull_in_two_halves_equals_a_plain_one():
     generator = np.random.default_rng(0)
     for step in range(12):
         keys = generator.integers(60_000, size=20_000)
-        request = _native.Request(_native.ticket_for([keys], [(3, "", 1)]), 1)
+        request = _native.Request(_native.pass_for([keys], [(3, "", 1)]), 1)
         asked = _native.read_requests(request.words, [3])
         rows, out = np.empty(asked.output_size, np.float32), np.empty((20_000, 3), np.float32)
         pull = _native.prepare_answer([shard_alone._native], asked, rows)
