@@ -87,7 +87,7 @@ class FactorPasses {
   /// Calls visit(run, cursor) for the runs of [begin, end). They are the same in any layout.
   template <class Visit>
   void read_runs(std::int64_t begin, std::int64_t end, Visit visit) const {
-    GradientWindow grad(job_.array(kGrad));
+    GradientWindow grad(job_.array(kGrad), end);
     Cursor at = Cursor::at(tensor_, begin);
     const std::int64_t columns = tensor_.columns;
     const std::int64_t span = columns < kSpan ? kSpan / columns * columns : kSpan;
@@ -239,7 +239,7 @@ class FactorPasses {
   /// Also takes the gradient into the moment.
   double measure_vector(std::int64_t begin, std::int64_t end) const {
     const auto blend = tensor_.formula.blend<double>(tensor_.step());
-    GradientWindow grad(job_.array(kGrad));
+    GradientWindow grad(job_.array(kGrad), end);
     Window moment(job_.array(kFirstMoment));
     T room[kTile];
     double sum = 0;
@@ -300,7 +300,9 @@ class FactorPasses {
     const std::size_t last = job_.operands - 1u;
     const bool has_momentum = last == kFirstMoment + (tensor_.is_matrix ? 2u : 1u);
     const format::Id format = job_.formats[kWeight];
-    Window grad(job_.array(kGrad)), weight(job_.array(kWeight)), moment(job_.array(kFirstMoment));
+    GradientWindow grad(job_.array(kGrad), end);
+    Window padded_grad(job_.array(kGrad)), weight(job_.array(kWeight));
+    Window moment(job_.array(kFirstMoment));
     Window momentum(job_.array(last)), average(job_.average_array());
     alignas(64) T room[kTile] = {};
     std::uint32_t terms = 0;
@@ -320,7 +322,10 @@ class FactorPasses {
                                      &scalars,
                                      {key, tile.first + offset}});
       };
-      const GradientRun all{grad.open(tile).main, tile.count, tensor_.grad_factor};
+      const bool is_whole = tile.end - tile.begin == tile.count;
+      const GradientRun all{
+          is_whole ? grad.open(tile.begin, tile.end) : padded_grad.open(tile).main, tile.count,
+          tensor_.grad_factor};
       if (!tensor_.is_matrix) {
         move_blocks(all, 0, scales_of(moment.open(tile).main, all, room));
       } else if (rows_are_blocks) {
@@ -340,7 +345,7 @@ class FactorPasses {
         loops_.average[format](weights, tile.count, average.open(tile), 1 - tensor_.ema_decay);
         average.close(tile);
       }
-      if (tensor_.checksum && tile.end - tile.begin != tile.count) {  // Without the padding.
+      if (tensor_.checksum && !is_whole) {  // Without the padding.
         own_terms = loops_.checksum(weights, tile.begin - tile.first, tile.end - tile.first);
       }
       terms += own_terms;

@@ -1,6 +1,8 @@
 // How Adafactor's passes get at contiguous parts of tensors of any layout.
 #pragma once
 
+#include <algorithm>
+
 #include "cpu/array.h"
 #include "cpu/strided.h"
 
@@ -35,23 +37,34 @@ class Window {
   Stage stage_;
 };
 
-/// A gradient, for passes that need no whole blocks.
+/// A gradient, for passes that need no whole blocks and go forward through it, up to `limit`. A
+/// strided one is copied many rows at a time, so that each of its cache lines is fetched once.
 class GradientWindow {
  public:
-  explicit GradientWindow(const Array& array)
+  GradientWindow(const Array& array, std::int64_t limit)
       : tensor_{array.stream.main, array.walks ? &array.walks->main : nullptr,
-                format::kSizes[array.format].main} {}
+                format::kSizes[array.format].main},
+        limit_(limit) {}
 
   /// Where element `begin` lies, and up to kSpan - 1 after it.
   const std::byte* open(std::int64_t begin, std::int64_t end) {
     if (!tensor_.walk || tensor_.walk->empty()) return tensor_.data + begin * tensor_.bytes;
-    tensor_.gather(begin, end, buffer_);
-    return buffer_;
+    if (end > end_) {
+      begin_ = begin;
+      end_ = std::min(limit_, begin + kBufferBytes / tensor_.bytes);
+      tensor_.gather(begin_, end_, buffer_);
+    }
+    return buffer_ + (begin - begin_) * tensor_.bytes;
   }
 
  private:
+  static constexpr std::int64_t kBufferBytes = 1 << 17;
+  static_assert(kBufferBytes >= kSpan * sizeof(double));
+
   Strided tensor_;
-  alignas(64) std::byte buffer_[kSpan * sizeof(double)];
+  std::int64_t limit_;
+  std::int64_t begin_ = 0, end_ = 0;  // The elements in the buffer.
+  alignas(64) std::byte buffer_[kBufferBytes];
 };
 
 }  // namespace stepwell::cpu

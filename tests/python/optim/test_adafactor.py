@@ -293,3 +293,15 @@ def test_transformers_schedule_is_refused_inside_backward():
     with pytest.raises(RuntimeError, match=r"AdafactorSchedule .* in_backward"):
         p.sum().backward()
     assert p.eq(1).all()
+
+
+@pytest.mark.parametrize("shape", [(301, 777), (192, 1024), (3, 40001), (5, 130, 70)])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
+def test_a_large_transposed_gradient_gives_the_same_bits(shape, dtype):
+    weight, grad = torch.randn(2, *shape).to(dtype)
+    params = [torch.nn.Parameter(weight.clone()) for _ in range(2)]
+    for param, own in zip(params, (grad, grad.mT.contiguous().mT), strict=True):
+        param.grad = own
+        optim.Adafactor([param]).step()
+    assert params[0].equal(params[1])
+    assert not params[0].equal(weight)
