@@ -143,9 +143,14 @@ class Optimizer(_Torch):
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _update(self) -> None:
-        with self._parts.guard.lock:
-            if self.param_groups:
-                self._driver.step(self._contents("step"), _tables.grad_scaler_facts(self))
+        had_grad = torch.is_grad_enabled()
+        try:
+            with self._parts.guard.lock:
+                if self.param_groups:
+                    self._driver.step(self._contents("step"), _tables.grad_scaler_facts(self))
+        except BaseException:
+            torch.set_grad_enabled(had_grad)  # Ctrl-C may strike as a no_grad() begins or ends.
+            raise
 
     def no_step(self) -> contextlib.AbstractContextManager[None]:
         """Within it, `backward()` only accumulates gradients, also with `in_backward=True`."""

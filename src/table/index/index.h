@@ -246,7 +246,8 @@ STEPWELL_INLINE void Index::find_each(const std::uint64_t* keys, std::uint32_t b
     for (std::uint32_t i = 0; i < known; ++i) {
       const std::uint64_t hash = hash_of(keys[begin + i]);
       const std::uint32_t home = of(hash).home(hash);
-      __builtin_prefetch(pages[i] = of(hash).pages_ + home / PagePool::kBuckets);
+      pages[i] = of(hash).pages_ + home / PagePool::kBuckets;
+      __builtin_prefetch(static_cast<const void*>(pages[i]));
       lines[i] = static_cast<std::uint8_t>(home % PagePool::kBuckets);
     }
     const auto fetch = [&](std::uint32_t i) __attribute__((always_inline)) {

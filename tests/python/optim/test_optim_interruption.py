@@ -86,6 +86,7 @@ def test_ctrl_c_at_any_instruction_leaves_a_whole_step_or_none(steps):
         run = Training(steps)
         with contextlib.suppress(KeyboardInterrupt), at_instruction(number, interrupt):
             run.optimizer.step()
+        assert torch.is_grad_enabled()
         found.add(run.view())
     assert found == set(allowed)
 
