@@ -41,7 +41,8 @@ TableCollection three_features() {
 TEST(Collection, PartsOfItAreReadAndTrainedInOneUpdate) {
   std::vector<Table> tables;
   const TableOptions options{.rule = rules::Adagrad{.lr = 1, .eps = 0}, .init = init::Constant{1}};
-  for (int t = 0; t < 2; ++t) tables.emplace_back(1, options);
+  tables.emplace_back(1, options);
+  tables.emplace_back(1, options);
   tables.emplace_back(1, TableOptions{});
   const std::uint64_t keys[] = {7, 8}, others[] = {7, 9};
   tables[2].assign({keys, 1}, std::vector{5.0f});
