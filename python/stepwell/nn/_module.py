@@ -168,10 +168,10 @@ class TableModule(torch.nn.Module):
                 place = f"tables[{name!r}]" if name else "table"
                 raise ValueError(
                     f"this state has no rows, as its {_settings.table_named(name)} was sharded or "
-                    "remote, or a Snapshot. If torch.distributed.checkpoint saved it, give its "
-                    "load() planner=stepwell.checkpoint.LoadPlanner(). Otherwise "
-                    "remove its two keys, load with strict=False, and set "
-                    f"module.{place} = stepwell.Table.load(...)"
+                    f"remote, or a Snapshot. To serve, first set module.{place} to a Snapshot. If "
+                    "torch.distributed.checkpoint saved it, give its load() "
+                    "planner=stepwell.checkpoint.LoadPlanner(). Otherwise remove its two keys, "
+                    f"load with strict=False, and set module.{place} = stepwell.Table.load(...)"
                 )
         self._warn_if_replaced(loaded, from_state_dict=True)
         self._take_loaded({name: table._native for name, table in loaded.items()})
