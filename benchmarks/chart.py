@@ -19,7 +19,7 @@ HEADLINES = (  # The README's bars.
     "gpt2, bf16, no master, 8-bit moments",
     "Adafactor, gpt2, bf16, no master",
     "features, 26 tables, batch 4096",
-    "table, bags, dim 64, Zipf",
+    "table, bags, dim 64, Zipf, one thread",
 )
 _OURS, _THEIRS = "#2b7a9b", "#c8642b"
 
