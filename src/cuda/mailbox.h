@@ -51,6 +51,8 @@ class CheckedRecord {
     std::atomic_ref(checksum_).compare_exchange_strong(expected, 0);
   }
 
+  void clear() { std::atomic_ref(checksum_).store(0); }
+
  private:
   static constexpr std::size_t kWords = sizeof(T) / 8;
 

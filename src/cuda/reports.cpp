@@ -57,8 +57,7 @@ std::optional<rule::Status> Reports::recent_status(const void* source) {
 
 void Reports::forget_status() {
   const std::lock_guard lock(mutex_);
-  const std::optional<StatusCopy> copy = mailbox_ ? mailbox_->status.read() : std::nullopt;
-  if (copy) mailbox_->status.remove(*copy);
+  if (mailbox_) mailbox_->status.clear();
 }
 
 }  // namespace stepwell::cuda
