@@ -1,7 +1,7 @@
 #include "cuda/adafactor.h"
 
-#include <algorithm>
-#include <bit>
+#include <utility>
+#include <vector>
 
 #include "cuda/batch.h"
 #include "cuda/kernels.h"
@@ -9,18 +9,9 @@
 namespace stepwell::cuda {
 namespace {
 
-constexpr std::int64_t kMaxFactorBlocks = 2048;
-
-std::int64_t blocks_for(std::int64_t threads) { return (threads + kThreads - 1) / kThreads; }
-
-/// How many threads add up `terms` numbers together.
-int adders_for(std::int64_t terms) {
-  const auto wanted = static_cast<unsigned>(std::clamp<std::int64_t>(terms / 4, 1, kThreads));
-  return static_cast<int>(std::bit_floor(wanted));
-}
-
-FactorWork describe_factoring(DescriptorTable& table, const plan::Job& job,
-                              const plan::Factoring& tensor) {
+FactorWork describe_factoring(DescriptorTable& table, const plan::FactoredJob& given) {
+  const plan::Job& job = *given.job;
+  const plan::Factoring& tensor = given.tensor;
   const auto side = [&](const plan::Array& array) {
     Side result{array.stream, {}, {}, array.format};
     if (!array.walks) return result;
@@ -40,39 +31,54 @@ FactorWork describe_factoring(DescriptorTable& table, const plan::Job& job,
 
 }  // namespace
 
-void run_pass(Queue queue, plan::FactorPass pass, const plan::Job& job,
-              const plan::Factoring& tensor) {
-  using enum plan::FactorPass;
+FactorPasses::FactorPasses(Queue queue, std::span<const plan::FactoredJob> tensors)
+    : queue_(queue) {
+  static_assert(kParts == FactorKernels::kSize);
   DescriptorTable table;
-  FactorWork work = describe_factoring(table, job, tensor);
-  const std::int64_t packs =
-      tensor.end() > tensor.begin() ? work.end_pack() - work.first_pack() : 0;
-  work.pack_blocks = std::min(blocks_for(packs), kMaxFactorBlocks);
-  work.adders = adders_for(pass == sum ? tensor.columns : tensor.lines());
-  work.blends = pass == blend;
+  std::vector<Ref<FactorWork>> works;
+  for (const plan::FactoredJob& each : tensors) {
+    FactorWork work = describe_factoring(table, each);
+    work.share_out();
+    works.push_back(table.append(work));
+  }
+  FactorKernels::for_each([&]<class Kernel>() {
+    Launch& launch = launches_[FactorKernels::kId<Kernel>];
+    std::vector<Entry> entries;
+    for (const Ref<FactorWork> work : works) {
+      const std::int64_t blocks = Kernel::blocks(table[work]);
+      if (blocks > 0)
+        entries.push_back({std::exchange(launch.blocks, launch.blocks + blocks), {work.offset}});
+    }
+    launch.entries = table.append(std::span<const Entry>(entries));
+  });
 
-  const Ref<FactorWork> subject = table.append(work);
-  const auto partials = static_cast<std::size_t>(pass == measure ? 2 * work.pack_blocks : 0);
-  const Scratch memory(queue, table.bytes() + partials * sizeof(double));
-  table[subject].block_sums = reinterpret_cast<double*>(memory.data() + table.bytes());
-  runtime().upload(queue, memory.data(), table.data(), table.bytes());
-  const auto launch = [&](std::size_t kernel, std::int64_t blocks) {
-    if (blocks > 0) runtime().launch(queue, kernel, {memory.data(), blocks, 1, {}, subject.offset});
-  };
+  const auto blocks =
+      static_cast<std::size_t>(launches_[FactorKernels::kId<Factored<DirectionSquares>>].blocks);
+  std::byte* const memory =
+      memory_.emplace(queue, table.bytes() + 2 * blocks * sizeof(double)).data();
+  auto* sums = reinterpret_cast<double*>(memory + table.bytes());
+  for (const Ref<FactorWork> work : works) {
+    table[work].block_sums = std::exchange(sums, sums + 2 * table[work].pack_blocks);
+  }
+  for (Launch& launch : launches_) launch.table = memory;
+  runtime().upload(queue, memory, table.data(), table.bytes());
+}
 
-  if (pass == sum && packs > 0) {
-    const std::int64_t columns = tensor.matrices * tensor.columns;
-    launch(Singles::kId<Factored<RowSums>>,
-           blocks_for(tensor.matrices * tensor.rows * work.adders));
-    launch(Singles::kId<Factored<BandSums>>, blocks_for(columns * tensor.bands));
-    launch(Singles::kId<Factored<ColumnSums>>, blocks_for(columns));
-  } else if (pass == blend || pass == scale) {
-    launch(Singles::kId<Factored<LineScales>>, blocks_for(tensor.matrices * work.adders));
-  } else if (pass == measure) {
-    launch(Singles::kId<Factored<DirectionSquares>>, work.pack_blocks);
-    launch(Singles::kId<Factored<DirectionTotals>>, 1);
-  } else if (pass == move) {
-    launch(Singles::kId<Factored<FactoredMove>>, work.pack_blocks);
+template <class... Parts>
+void FactorPasses::launch() const {
+  TypeList<Factored<Parts>...>::for_each([&]<class Kernel>() {
+    const Launch& own = launches_[FactorKernels::kId<Kernel>];
+    if (own.blocks > 0) runtime().launch(queue_, Singles::kId<Kernel>, own);
+  });
+}
+
+void FactorPasses::run(plan::FactorPass pass) const {
+  switch (pass) {
+    case plan::FactorPass::sum: return launch<RowSums, BandSums, ColumnSums>();
+    case plan::FactorPass::blend: return launch<LineBlends, LineScales>();
+    case plan::FactorPass::scale: return launch<LineScales>();
+    case plan::FactorPass::measure: return launch<DirectionSquares, DirectionTotals>();
+    case plan::FactorPass::move: return launch<FactoredMove>();
   }
 }
 

@@ -1,6 +1,10 @@
 // The kernels of cuda/adafactor.h. T is the type of the weight's arithmetic.
 #pragma once
 
+#include <algorithm>
+#include <bit>
+#include <utility>
+
 #include "cuda/pack.h"
 #include "plan/factoring.h"
 
@@ -8,28 +12,63 @@ namespace stepwell::cuda {
 
 inline constexpr int kFactorPack = 8;
 
-/// The subject of each of these kernels.
+/// One tensor, as these kernels see it.
 struct FactorWork {
   plan::Factoring tensor;
   std::int64_t size;
   Side grad, weight, moment, momentum, average;  // The last three may have no memory.
-  int adders = 1;                                // Adjacent threads that share a row, or a matrix.
-  bool blends = false;
-  std::int64_t pack_blocks = 0;  // The blocks of the kernels that work on packs.
-  double* block_sums = nullptr;  // Scratch memory, with two for each of those.
+  int row_adders = 1, line_adders = 1;           // Adjacent threads that share a row, or a matrix.
+  std::int64_t line_pieces = 1;                  // Blocks that share a matrix's lines.
+  std::int64_t pack_blocks = 0;                  // The blocks of the kernels that work on packs.
+  double* block_sums = nullptr;                  // Scratch memory, with two for each of those.
+
+  /// Gives each thread enough work to pay for finding its tensor and for adding up its sums.
+  void share_out() {
+    constexpr std::int64_t kEach = 8, kMaxPieces = 64, kMaxPackBlocks = 4096;
+    const auto adders_for = [](std::int64_t terms) {
+      return static_cast<int>(std::bit_floor(
+          static_cast<unsigned>(std::clamp<std::int64_t>(terms / kEach, 1, kThreads))));
+    };
+    row_adders = adders_for(tensor.columns / kFactorPack);
+    line_adders = adders_for(tensor.lines());
+    line_pieces = std::clamp<std::int64_t>(tensor.lines() / (kEach * kThreads), 1, kMaxPieces);
+    const std::int64_t packs = is_empty() ? 0 : end_pack() - first_pack();
+    pack_blocks = std::min(blocks_for((packs + kEach - 1) / kEach), kMaxPackBlocks);
+  }
+
+  bool is_empty() const { return tensor.end() == tensor.begin(); }
+
+  /// Of a kernel with this many threads for each matrix. A vector has none.
+  std::int64_t blocks_by_matrix(std::int64_t threads) const {
+    return tensor.is_matrix ? blocks_for(tensor.matrices * threads) : 0;
+  }
+
+  /// The same for a kernel that adds up the gradient, of which this process may hold nothing.
+  std::int64_t blocks_to_sum(std::int64_t threads) const {
+    return is_empty() ? 0 : blocks_by_matrix(threads);
+  }
 
   STEPWELL_INLINE std::int64_t first_pack() const { return tensor.begin() / kFactorPack; }
   STEPWELL_INLINE std::int64_t end_pack() const {
     return (tensor.end() + kFactorPack - 1) / kFactorPack;
   }
 
+  /// Calls visit(place) for the packs of the elements [begin, end): for one in each `among`,
+  /// starting with number `own`.
   template <class Visit>
-  STEPWELL_INLINE void for_each_pack(std::int64_t block, int thread, Visit visit) const {
+  STEPWELL_INLINE void for_each_pack(std::int64_t begin, std::int64_t end, std::int64_t own,
+                                     std::int64_t among, Visit visit) const {
+    const std::int64_t held = size;
     STEPWELL_KEEP_LOOP
-    for (std::int64_t pack = first_pack() + block * kThreads + thread; pack < end_pack();
-         pack += pack_blocks * kThreads) {
-      visit(Place::within<kFactorPack>(pack * kFactorPack, tensor.begin(), tensor.end(), size));
+    for (std::int64_t at = (begin / kFactorPack + own) * kFactorPack; at < end;
+         at += among * kFactorPack) {
+      visit(Place::within<kFactorPack>(at, begin, end, held));
     }
+  }
+
+  template <class Visit>
+  STEPWELL_INLINE void for_each_pack(std::int64_t own, Visit visit) const {
+    for_each_pack(tensor.begin(), tensor.end(), own, pack_blocks * kThreads, visit);
   }
 };
 
@@ -70,17 +109,39 @@ struct FactorOperands {
 
   const Launch& launch;
   const FactorWork& work;
+  std::int64_t block;  // Among those of this tensor.
+
+  /// A thread's number among those of this tensor.
+  STEPWELL_INLINE std::int64_t index(int thread) const { return block * kThreads + thread; }
 
   STEPWELL_INLINE Array array(const Side& side) const {
     return {side.stream, side.format, Path::of(launch, side.main), Path::of(launch, side.extra)};
   }
 
-  /// Elements outside the place are zero.
+  /// Only starts the loads. Elements outside the place are zero.
   template <class Formats>
-  STEPWELL_INLINE void read(const Side& side, const Place& place, Values& values) const {
+  STEPWELL_INLINE auto fetch(const Side& side, const Place& place) const {
     Pack<Formats, T, kFactorPack> pack;
     pack.fetch(array(side), place);
-    pack.decode(side.format, values);
+    return pack;
+  }
+
+  template <class Formats>
+  STEPWELL_INLINE void read(const Side& side, const Place& place, Values& values) const {
+    fetch<Formats>(side, place).decode(side.format, values);
+  }
+
+  STEPWELL_INLINE void read_gradient(const Place& place, Values& values) const {
+    read<Grads>(work.grad, place, values);
+    STEPWELL_UNROLL
+    for (T& g : values) g *= static_cast<T>(work.tensor.grad_factor);
+  }
+
+  STEPWELL_INLINE static T sum_of_squares(const Values& values) {
+    T sum = 0;
+    STEPWELL_UNROLL
+    for (const T x : values) sum += x * x;
+    return sum;
   }
 
   template <class Formats>
@@ -97,12 +158,23 @@ struct FactorOperands {
     T sum = 0;
     Grads::dispatch(work.grad.format, [&]<class F>() {
       const auto* const stored = in_global_memory<typename F::Stored>(work.grad.stream.main);
-      for (std::int64_t i = 0; i < count; ++i) {
-        const decltype(lane::to_bits(T{})) bits =
-            stored[path.offset_of(work.tensor.begin() + first + i * stride)];
+      using Bits = decltype(lane::to_bits(T{}));
+      const auto add = [&](Bits bits) {
         const T g = F::decode(bits, bits) * factor;
         sum += g * g;
+      };
+      constexpr int kInFlight = 16;
+      first += work.tensor.begin();
+      STEPWELL_KEEP_LOOP
+      for (; path.contiguous() && count >= kInFlight; count -= kInFlight) {
+        Bits loaded[kInFlight];
+        STEPWELL_UNROLL
+        for (Bits& bits : loaded) bits = stored[std::exchange(first, first + stride)];
+        STEPWELL_UNROLL
+        for (const Bits bits : loaded) add(bits);
       }
+      STEPWELL_KEEP_LOOP
+      for (; count > 0; --count, first += stride) add(stored[path.offset_of(first)]);
     });
     return sum;
   }
@@ -113,18 +185,23 @@ struct FactorOperands {
     const plan::Factoring& tensor = work.tensor;
     const T largest = tensor.formula.largest_scale<T>();
     Values scales = {};
-    read<Grads>(work.grad, place, result);
-    STEPWELL_UNROLL
-    for (T& g : result) g *= static_cast<T>(tensor.grad_factor);
+    read_gradient(place, result);
     if (tensor.is_matrix) {
       const T* const lines = reinterpret_cast<const T*>(tensor.scales);
       auto at = plan::Cursor::at(tensor, place.first + place.begin);
-      STEPWELL_UNROLL
-      for (int i = 0; i < kFactorPack; ++i) {
-        if (!place.has(i)) continue;
-        scales[i] = lines[tensor.place_of_row(at.matrix, at.row)] *
-                    lines[tensor.place_of_column(at.matrix, at.column)];
-        at.advance(tensor, 1);
+      if (place.begin == 0 && at.column + kFactorPack <= tensor.columns) {  // It is in one row.
+        const T of_row = lines[tensor.place_of_row(at.matrix, at.row)];
+        const T* const of_columns = lines + tensor.place_of_column(at.matrix, at.column);
+        STEPWELL_UNROLL
+        for (int i = 0; i < kFactorPack; ++i) scales[i] = of_row * of_columns[i];
+      } else {
+        STEPWELL_UNROLL
+        for (int i = 0; i < kFactorPack; ++i) {
+          if (!place.has(i)) continue;
+          scales[i] = lines[tensor.place_of_row(at.matrix, at.row)] *
+                      lines[tensor.place_of_column(at.matrix, at.column)];
+          at.advance(tensor, 1);
+        }
       }
     } else {
       read<Plain>(work.moment, place, scales);
@@ -145,37 +222,55 @@ struct FactorOperands {
   }
 };
 
-/// Makes a kernel of one of the structs below.
+/// Makes a kernel of one of the structs below. The launch's entries give each tensor's first block,
+/// and its FactorWork in the place of a job.
 template <class Part>
 struct Factored {
   using Shared = FactorSums;
 
+  static std::int64_t blocks(const FactorWork& work) { return Part::blocks(work); }
+
   template <class Block>
   STEPWELL_INLINE static void run(const Launch& launch, Shared& shared, Block& block) {
-    const FactorWork& work = launch[Ref<FactorWork>{launch.subject}];
+    const Entry* entry = launch.address(launch.entries.first);
+    entry += partition_point(launch.entries.count - 1, [&](std::int64_t i) {
+      return entry[i + 1].first_tile <= block.index();
+    });
+    const FactorWork& work = launch[Ref<FactorWork>{entry->job.offset}];
+    const std::int64_t own = block.index() - entry->first_tile;
     // The GPU reports a count that is out of range, and has then not advanced it.
     if (const double step = work.tensor.step();
         step < 1 || !base::accepts(base::Range::count, step))
       return;
     if (work.tensor.is_float64) {
-      Part::run(FactorOperands<double>{launch, work}, shared, block);
+      Part::run(FactorOperands<double>{launch, work, own}, shared, block);
     } else {
-      Part::run(FactorOperands<float>{launch, work}, shared, block);
+      Part::run(FactorOperands<float>{launch, work, own}, shared, block);
     }
   }
 };
 
 struct RowSums {
+  static std::int64_t blocks(const FactorWork& work) {
+    return work.blocks_to_sum(work.tensor.rows * work.row_adders);
+  }
+
   template <class T, class Block>
   STEPWELL_INLINE static void run(const FactorOperands<T>& in, FactorSums& sums, Block& block) {
     const plan::Factoring& tensor = in.work.tensor;
-    const int adders = in.work.adders;
+    const int adders = in.work.row_adders;
     const std::int64_t rows = tensor.matrices * tensor.rows;
-    const auto row_of = [&](int thread) { return (block.index() * kThreads + thread) / adders; };
+    const auto row_of = [&](int thread) { return in.index(thread) / adders; };
     block.threads([&](int thread) {
-      const std::int64_t row = row_of(thread), column = thread % adders;
-      const std::int64_t count = row < rows ? (tensor.columns - column + adders - 1) / adders : 0;
-      sums.set(thread, in.sum_of_squares(row * tensor.columns + column, count, adders));
+      const std::int64_t row = row_of(thread), begin = tensor.begin() + row * tensor.columns;
+      T sum = 0;
+      in.work.for_each_pack(begin, row < rows ? begin + tensor.columns : 0, thread % adders, adders,
+                            [&](const Place& place) {
+                              T values[kFactorPack] = {};
+                              in.read_gradient(place, values);
+                              sum += in.sum_of_squares(values);
+                            });
+      sums.set(thread, sum);
     });
     sums.add_up(block, adders);
     block.threads([&](int thread) {
@@ -187,11 +282,15 @@ struct RowSums {
 };
 
 struct BandSums {
+  static std::int64_t blocks(const FactorWork& work) {
+    return work.blocks_to_sum(work.tensor.columns * work.tensor.bands);
+  }
+
   template <class T, class Block>
   STEPWELL_INLINE static void run(const FactorOperands<T>& in, FactorSums&, Block& block) {
     const plan::Factoring& tensor = in.work.tensor;
     block.threads([&](int thread) {
-      const std::int64_t index = block.index() * kThreads + thread, columns = tensor.columns;
+      const std::int64_t index = in.index(thread), columns = tensor.columns;
       const std::int64_t matrix = index / columns / tensor.bands;
       if (matrix >= tensor.matrices) return;
       const std::int64_t band = index / columns % tensor.bands, row = tensor.band_start(band);
@@ -203,11 +302,15 @@ struct BandSums {
 };
 
 struct ColumnSums {
+  static std::int64_t blocks(const FactorWork& work) {
+    return work.blocks_to_sum(work.tensor.columns);
+  }
+
   template <class T, class Block>
   STEPWELL_INLINE static void run(const FactorOperands<T>& in, FactorSums&, Block& block) {
     const plan::Factoring& tensor = in.work.tensor;
     block.threads([&](int thread) {
-      const std::int64_t index = block.index() * kThreads + thread, columns = tensor.columns;
+      const std::int64_t index = in.index(thread), columns = tensor.columns;
       const std::int64_t matrix = index / columns, column = index % columns;
       if (matrix >= tensor.matrices) return;
       const T* const own = reinterpret_cast<T*>(tensor.band_sums) + matrix * tensor.bands * columns;
@@ -218,69 +321,87 @@ struct ColumnSums {
   }
 };
 
+struct LineBlends {
+  static std::int64_t blocks(const FactorWork& work) {
+    return work.blocks_by_matrix(work.tensor.lines());
+  }
+
+  template <class T, class Block>
+  STEPWELL_INLINE static void run(const FactorOperands<T>& in, FactorSums&, Block& block) {
+    const plan::Factoring& tensor = in.work.tensor;
+    block.threads([&](int thread) {
+      const std::int64_t matrix = in.index(thread) / tensor.lines();
+      if (matrix >= tensor.matrices) return;
+      tensor.blend_line<T>(tensor.formula.blend<double>(tensor.step()), matrix,
+                           in.index(thread) % tensor.lines());
+    });
+  }
+};
+
+/// Each piece of a matrix adds up all of its rows' moments for itself, which spares a launch.
 struct LineScales {
+  static std::int64_t blocks(const FactorWork& work) {
+    return work.blocks_by_matrix(work.line_pieces * work.line_adders);
+  }
+
   template <class T, class Block>
   STEPWELL_INLINE static void run(const FactorOperands<T>& in, FactorSums& sums, Block& block) {
     const plan::Factoring& tensor = in.work.tensor;
-    const int adders = in.work.adders;
-    const auto for_each_line = [&](int thread, auto visit) {
-      const std::int64_t matrix = (block.index() * kThreads + thread) / adders;
-      if (matrix >= tensor.matrices) return;
-      for (std::int64_t line = thread % adders; line < tensor.lines(); line += adders) {
-        visit(matrix, line);
-      }
-    };
+    const int adders = in.work.line_adders;
+    const std::int64_t among = in.work.line_pieces * adders;
     block.threads([&](int thread) {
-      const auto blend = tensor.formula.blend<double>(tensor.step());
+      const std::int64_t matrix = in.index(thread) / among;
+      const std::int64_t rows = matrix < tensor.matrices ? tensor.whole_rows : 0;
+      const T* const moments = rows > 0 ? &tensor.moment<T>(matrix, 0) : nullptr;
       double sum = 0;
-      for_each_line(thread, [&](std::int64_t matrix, std::int64_t line) {
-        if (in.work.blends) tensor.blend_line<T>(blend, matrix, line);
-        if (line < tensor.whole_rows) sum += tensor.moment<T>(matrix, line);
-      });
+      for (std::int64_t row = thread % adders; row < rows; row += adders) sum += moments[row];
       sums.set(thread, sum);
     });
     sums.add_up(block, adders);
     block.threads([&](int thread) {
-      const double sum = sums.of[0][thread - thread % adders];
-      for_each_line(thread, [&](std::int64_t matrix, std::int64_t line) {
-        tensor.scale_line<T>(matrix, line, sum / static_cast<double>(tensor.whole_rows));
-      });
+      const std::int64_t matrix = in.index(thread) / among;
+      if (matrix >= tensor.matrices) return;
+      const double mean =
+          sums.of[0][thread - thread % adders] / static_cast<double>(tensor.whole_rows);
+      for (std::int64_t line = in.index(thread) % among; line < tensor.lines(); line += among) {
+        tensor.scale_line<T>(matrix, line, mean);
+      }
     });
   }
 };
 
 struct DirectionSquares {
+  static std::int64_t blocks(const FactorWork& work) { return work.pack_blocks; }
+
   template <class T, class Block>
   STEPWELL_INLINE static void run(const FactorOperands<T>& in, FactorSums& sums, Block& block) {
     const FactorWork& work = in.work;
     block.threads([&](int thread) {
       rule::Blend<T> blend{};
       if (!work.tensor.is_matrix) blend = work.tensor.formula.blend<T>(work.tensor.step());
-      sums.set(thread, 0);
-      const auto add = [&](int which, const T(&values)[kFactorPack]) {
-        T sum = 0;
-        STEPWELL_UNROLL
-        for (const T x : values) sum += x * x;
-        sums.of[which][thread] += sum;
-      };
-      work.for_each_pack(block.index(), thread, [&](const Place& place) {
+      const bool scales_rate = work.tensor.formula.scales_rate;
+      double of_direction = 0, of_weight = 0;
+      work.for_each_pack(in.index(thread), [&](const Place& place) {
+        Pack<typename FactorOperands<T>::Weights, T, kFactorPack> weights;
+        if (scales_rate) weights.fetch(in.array(work.weight), place);
         T values[kFactorPack] = {};
         in.directions(place, &blend, values);
-        add(0, values);
-        if (!work.tensor.formula.scales_rate) return;
-        in.template read<typename FactorOperands<T>::Weights>(work.weight, place, values);
-        add(1, values);
+        of_direction += in.sum_of_squares(values);
+        weights.decode(work.weight.format, values);
+        of_weight += in.sum_of_squares(values);
       });
+      sums.set(thread, of_direction, of_weight);
     });
     sums.add_up(block, kThreads);
     block.threads([&](int thread) {
-      if (thread < 2) work.block_sums[2 * block.index() + thread] = sums.of[thread][0];
+      if (thread < 2) work.block_sums[2 * in.block + thread] = sums.of[thread][0];
     });
   }
 };
 
-/// One block.
 struct DirectionTotals {
+  static std::int64_t blocks(const FactorWork&) { return 1; }
+
   template <class T, class Block>
   STEPWELL_INLINE static void run(const FactorOperands<T>& in, FactorSums& sums, Block& block) {
     const FactorWork& work = in.work;
@@ -299,6 +420,8 @@ struct DirectionTotals {
 };
 
 struct FactoredMove {
+  static std::int64_t blocks(const FactorWork& work) { return work.pack_blocks; }
+
   template <class T, class Block>
   STEPWELL_INLINE static void run(const FactorOperands<T>& in, FactorSums&, Block& block) {
     const plan::Factoring& tensor = in.work.tensor;
@@ -307,7 +430,7 @@ struct FactoredMove {
       const rule::Move<T> scalars = tensor.move<T>();
       const std::uint32_t key =
           format::draw_key(tensor.seed, tensor.id, static_cast<std::uint64_t>(tensor.step()));
-      in.work.for_each_pack(block.index(), thread,
+      in.work.for_each_pack(in.index(thread),
                             [&](const Place& place) { terms += move(in, place, scalars, key); });
     });
     if (tensor.checksum) block.add(reinterpret_cast<std::uint64_t*>(tensor.checksum), terms);
@@ -321,8 +444,9 @@ struct FactoredMove {
     using Weights = typename FactorOperands<T>::Weights;
     const FactorWork& work = in.work;
     T u[kFactorPack] = {}, p[kFactorPack] = {}, other[kFactorPack] = {};
-    in.template read<Weights>(work.weight, place, p);
+    const auto weights = in.template fetch<Weights>(work.weight, place);
     in.directions(place, nullptr, u);
+    weights.decode(work.weight.format, p);
     if (work.momentum.stream.main) {
       in.template read<Plain>(work.momentum, place, other);
       STEPWELL_UNROLL
@@ -345,7 +469,8 @@ struct FactoredMove {
 };
 
 using FactorKernels =
-    TypeList<Factored<RowSums>, Factored<BandSums>, Factored<ColumnSums>, Factored<LineScales>,
-             Factored<DirectionSquares>, Factored<DirectionTotals>, Factored<FactoredMove>>;
+    TypeList<Factored<RowSums>, Factored<BandSums>, Factored<ColumnSums>, Factored<LineBlends>,
+             Factored<LineScales>, Factored<DirectionSquares>, Factored<DirectionTotals>,
+             Factored<FactoredMove>>;
 
 }  // namespace stepwell::cuda

@@ -182,7 +182,7 @@ class Batch::Upload {
   void sum_rows(Ref<Sparse> ref) const {
     const Sparse& sparse = batch_.table_[ref];
     if (sparse.count == 0) return;
-    const auto blocks = [](std::int64_t n) { return std::min(divide_up(n, kThreads), kFullGrid); };
+    const auto blocks = [](std::int64_t n) { return std::min(blocks_for(n), kFullGrid); };
     launch(Singles::kId<ListRows>, {}, blocks(sparse.count), 0, ref.offset);
     runtime().sort_rows(batch_.queue_, sparse);
     launch(Singles::kId<SumRows>, {}, blocks(SumRows::threads(sparse)), 0, ref.offset);

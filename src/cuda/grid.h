@@ -36,6 +36,10 @@ inline constexpr int kCrews = kThreads / kCrew;
 
 struct NoSharedMemory {};
 
+constexpr std::int64_t blocks_for(std::int64_t threads) {
+  return (threads + kThreads - 1) / kThreads;
+}
+
 template <class T>
 STEPWELL_INLINE T clamped(T x, T low, T high) {
   return x < low ? low : x > high ? high : x;

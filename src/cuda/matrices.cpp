@@ -31,8 +31,8 @@ void normalize(Queue queue, const plan::Matrices& from, std::byte* to, double fl
 }
 
 void add_to_diagonals(Queue queue, const plan::Matrices& matrices, double amount) {
-  const std::int64_t blocks = (matrices.count * matrices.rows + kThreads - 1) / kThreads;
-  launch_on_matrices<MatrixDiagonals>(queue, {matrices, amount}, blocks);
+  launch_on_matrices<MatrixDiagonals>(queue, {matrices, amount},
+                                      blocks_for(matrices.count * matrices.rows));
 }
 
 }  // namespace stepwell::cuda

@@ -121,6 +121,13 @@ struct Factoring {
   }
 };
 
+struct Job;
+
+struct FactoredJob {
+  const Job* job;
+  Factoring tensor;
+};
+
 /// An element's place within a slab.
 struct Cursor {
   std::int64_t matrix, row, column;

@@ -106,6 +106,7 @@ INSTANTIATE_TEST_SUITE_P(
                     FactorCase{DType::bfloat16, {3, 1100}}, FactorCase{DType::float16, {5001}},
                     FactorCase{DType::bfloat16, {37, 45}, {1, 37}},
                     FactorCase{DType::float16, {129, 256}},
+                    FactorCase{DType::float32, {2, 4200, 3}},
                     FactorCase{DType::bfloat16, {140, 300}, {}, false},
                     FactorCase{DType::float32, {350'001, 2, 1}}));  // Several slabs on a GPU.
 

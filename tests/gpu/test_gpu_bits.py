@@ -221,6 +221,20 @@ class OnAnyGpu:
                     optimizer.step()
             assert_same(map(pair[1].master_weight, gpu), map(pair[0].master_weight, cpu), 1e-5)
 
+    def test_adafactor_gives_tensors_that_share_its_launches_the_bits_of_each_alone(self):
+        """The third tensor needs more scratch memory than a round has, and so is alone."""
+        shapes = (7,), (30, 67), (240_000, 2, 1), (5000, 3), (0, 4), (3, 40, 9), (900,), (9, 4500)
+        cpu, together = twins(*shapes)
+        alone = [Parameter(p.detach().cuda()) for p in cpu]
+        optimizers = [optim.Adafactor(together), *(optim.Adafactor([p]) for p in alone)]
+        for _ in range(2):
+            give_gradients(cpu, together)
+            for p, q in zip(cpu, alone, strict=True):
+                q.grad = p.grad.cuda()
+            for optimizer in optimizers:
+                optimizer.step()
+        assert_same(together, alone)
+
     def test_8_bit_moments_around_a_spike(self):
         """A warp leaves its short path if any of its blocks has an element to cut down."""
         cpu, gpu = twins((9000,), dtype=torch.bfloat16)

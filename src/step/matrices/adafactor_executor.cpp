@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <optional>
 
 #include "cpu/adafactor.h"
 #include "cuda/adafactor.h"
@@ -14,6 +15,9 @@ namespace {
 /// the cache, and a GPU needs enough work for each launch.
 constexpr std::int64_t kCpuSlabLines = 1 << 16;
 constexpr std::int64_t kGpuSlabLines = 1 << 20;
+
+/// The most scratch memory of tensors that a GPU takes in one round.
+constexpr std::int64_t kRoundBytes = 8 << 20;
 
 constexpr std::int64_t kMinBandRows = 64;
 constexpr std::int64_t kMaxBands = 64;
@@ -148,16 +152,52 @@ void AdafactorExecutor::find_shape(Member& member, const Parameter& parameter) c
 
 void AdafactorExecutor::reserve(const plan::Verdict& verdict) {
   if (verdict.skipped()) return;
+  // A process must not let its own share decide in what order it exchanges sums with the others.
+  const auto may_join = [](const Member& member) {
+    return member.device.type == DeviceType::cuda && member.tensor.matrices == member.matrices &&
+           !member.team.holds_parts;
+  };
+  const Member* before = nullptr;
+  std::int64_t used = 0;
   for (Member& member : members_) {
-    scratch_.require(member.device,
-                     lay_out_scratch(member.tensor, member.matrices, member.device, nullptr));
+    const std::int64_t bytes =
+        lay_out_scratch(member.tensor, member.matrices, member.device, nullptr);
+    const bool joins = before && may_join(*before) && may_join(member) &&
+                       base::same_device(before->device, member.device) &&
+                       used + bytes <= kRoundBytes;
+    member.scratch_offset = joins ? used : 0;
+    used = member.scratch_offset + bytes;
+    scratch_.require(member.device, used);
+    before = &member;
   }
   scratch_.allocate();
 }
 
 void AdafactorExecutor::apply(const plan::Verdict& verdict) {
   if (verdict.skipped()) return;
-  for (const Member& member : members_) apply(member, verdict.grad_factor);
+  std::vector<plan::FactoredJob> round;
+  for (auto at = members_.begin(); at != members_.end();) {
+    const Member& first = *at;
+    round.clear();
+    do {
+      round.push_back({at->job, ready(*at, verdict.grad_factor)});
+    } while (++at != members_.end() && at->scratch_offset != 0);
+    apply(first, round);
+  }
+}
+
+plan::Factoring AdafactorExecutor::ready(const Member& member, double grad_factor) {
+  plan::Factoring tensor = member.tensor;
+  lay_out_scratch(tensor, member.matrices, member.device,
+                  scratch_.on(member.device) + member.scratch_offset);
+  tensor.grad_factor *= grad_factor;
+  if (const plan::Number& count = member.job->steps_taken; count.device.type == DeviceType::cpu) {
+    tensor.step_value = format::load_number(count.address, count.dtype);
+  } else {
+    tensor.step_address = count.address;
+    tensor.step_dtype = count.dtype;
+  }
+  return tensor;
 }
 
 void AdafactorExecutor::add_up(const Member& member, const TensorView& sums) const {
@@ -167,40 +207,36 @@ void AdafactorExecutor::add_up(const Member& member, const TensorView& sums) con
 
 /// Processes that split a matrix each get the sums of all its rows and columns, by adding up their
 /// own with zeros elsewhere. So each keeps the whole matrix's moments.
-void AdafactorExecutor::apply(Member member, double grad_factor) {
+void AdafactorExecutor::apply(const Member& member, std::span<plan::FactoredJob> round) {
   using enum plan::FactorPass;
-  plan::Factoring& tensor = member.tensor;
+  plan::Factoring& tensor = round[0].tensor;
   const Device device = member.device;
-  lay_out_scratch(tensor, member.matrices, device, scratch_.on(device));
-  tensor.grad_factor *= grad_factor;
-  if (const plan::Number& count = member.job->steps_taken; count.device.type == DeviceType::cpu) {
-    tensor.step_value = format::load_number(count.address, count.dtype);
-  } else {
-    tensor.step_address = count.address;
-    tensor.step_dtype = count.dtype;
-  }
+  std::optional<cuda::FactorPasses> on_gpu;
   const auto run = [&](plan::FactorPass pass) {
-    if (device.type == DeviceType::cpu) return cpu::run_pass(pass, *member.job, tensor, threads_);
-    cuda::run_pass(scratch_.queue_on(device), pass, *member.job, tensor);
+    if (device.type == DeviceType::cuda) {
+      if (!on_gpu) on_gpu.emplace(scratch_.queue_on(device), round);
+      on_gpu->run(pass);
+    } else if (tensor.is_matrix || pass >= plan::FactorPass::measure) {
+      cpu::run_pass(pass, *member.job, tensor, threads_);
+    }
   };
   const std::int64_t slab = tensor.matrices;
   const auto for_each_slab = [&](const auto& work) {
     tensor.first_matrix = 0;
     do {
       tensor.matrices = std::min(slab, member.matrices - tensor.first_matrix);
+      if (slab < member.matrices) on_gpu.reset();
       work();
       tensor.first_matrix += slab;
     } while (tensor.first_matrix < member.matrices);
   };
 
   for_each_slab([&] {
-    if (tensor.is_matrix) {
-      const TensorView sums(tensor.sums, DType::float64, tensor.matrices * tensor.lines(), device);
-      if (member.matrices_are_split) peers_->set_to_zero(sums);
-      run(sum);
-      if (member.matrices_are_split) add_up(member, sums);
-      run(blend);
-    }
+    const TensorView sums(tensor.sums, DType::float64, tensor.matrices * tensor.lines(), device);
+    if (member.matrices_are_split) peers_->set_to_zero(sums);
+    run(sum);
+    if (member.matrices_are_split) add_up(member, sums);
+    run(blend);
     run(plan::FactorPass::measure);
   });
   if (member.team.holds_parts) add_up(member, {tensor.totals, DType::float64, 2, device});

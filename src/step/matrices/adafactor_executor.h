@@ -1,5 +1,6 @@
 // Adafactor's share of a step. The step's own plan checks its tensors, measures their gradients and
-// counts their steps. Each tensor then takes all of its passes in turn, while it is in the cache.
+// counts their steps. The tensors then take their passes in *rounds*. On a CPU a round is one
+// tensor, which stays in the cache. On a GPU it is many, so that they share each launch.
 #pragma once
 
 #include <vector>
@@ -38,12 +39,15 @@ class AdafactorExecutor final : public plan::Executor {
     std::int64_t matrices;   // Of this process's part of the weight.
     MatrixPeers::Team team;
     bool matrices_are_split;
+    std::int64_t scratch_offset;  // It is 0 for the first of a round.
   };
 
   Member member_of(const plan::Plan& plan, const plan::Job& job, const Parameter& parameter) const;
   void find_shape(Member& member, const Parameter& parameter) const;
   void add_up(const Member& member, const TensorView& sums) const;
-  void apply(Member member, double grad_factor);
+  plan::Factoring ready(const Member& member, double grad_factor);
+  /// `member` is the round's first. One that has several slabs, or is sharded, is alone.
+  void apply(const Member& member, std::span<plan::FactoredJob> round);
 
   const base::Call& call_;
   std::span<const Parameter> parameters_;
