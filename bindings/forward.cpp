@@ -115,6 +115,12 @@ void bind_forward_pass(nb::module_& module) {
               const std::vector<std::int64_t>& dropped) {
              return ForwardPass{detail::pass_like(t.pass, keys_of_each(keys), dropped)};
            })
+      .def("hold_rows_of",
+           [](const ForwardPass& t, const std::vector<ForwardPass>& others) {
+             std::vector<detail::ForwardPass> passes(others.size());
+             std::ranges::transform(others, passes.begin(), &ForwardPass::pass);
+             detail::hold_rows_of(t.pass, passes);
+           })
       .def("is_same_pass",
            [](const ForwardPass& a, const ForwardPass& b) {
              return detail::is_same_pass(a.pass, b.pass);

@@ -82,7 +82,8 @@ struct TableOptions {
   std::int64_t min_count = 1;
   double admit_probability = 1;
   /// When a call takes the table past this many rows, about a sixteenth of them are evicted: those
-  /// unseen for the longest, and among these the least counted. The call's own rows are spared.
+  /// unseen for the longest, and among these the least counted. The call's own rows are spared,
+  /// as are those of a TableCollection's living passes since the last update.
   /// Pending keys are limited in the same way, to twice this number.
   std::optional<std::int64_t> max_rows;
   /// How weights and moments are stored: float32, or bfloat16 in half the memory. An update rounds

@@ -103,7 +103,10 @@ class LocalExecutor final : public TableExecutor<TableUpdate> {
   using TableExecutor::TableExecutor;
 
   void apply(const plan::Verdict& verdict) override {
-    if (verdict.skipped()) return;
+    if (verdict.skipped()) {
+      for (std::size_t t = 0; t < stores_.size(); ++t) stores_[t].holds->clear();
+      return;
+    }
     stores_.writing([&] {
       for (std::size_t t = 0; t < stores_.size(); ++t) {
         if (!pass_of(t).is_frozen()) stores_[t].options.rule = rule_;

@@ -71,6 +71,10 @@ ForwardPass pass_for(Table::Keys keys, std::int64_t dim);
 ForwardPass pass_like(const ForwardPass& like, std::span<const Table::Keys> keys,
                       std::span<const std::int64_t> dropped);
 
+/// A pull keeps `max_rows` from evicting its rows until the table's next step, or the end of its
+/// pass. This has a pass do so for `others`, which are over the same tables and may then end.
+void hold_rows_of(const ForwardPass& forward_pass, std::span<const ForwardPass> others);
+
 /// The same pass for some of its tables. It has the same output, of which it covers their columns.
 ForwardPass select_tables(const ForwardPass& forward_pass, std::span<const std::size_t> tables);
 bool is_same_pass(const ForwardPass& a, const ForwardPass& b);

@@ -96,5 +96,6 @@ class Forward:
             raise_on_all_ranks(group, failure)
         if pull:
             pull.apply()
+            pass_.hold_rows_of([answered])
         request.finish(returned, out)
         return Pull(pass_, request, answered, floats)

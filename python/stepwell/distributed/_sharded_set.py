@@ -51,6 +51,8 @@ class ShardedSet(TableSet):
             exclusively(self._group, functools.partial(fail_call, self._group, error))
 
     def _embed(self, pass_: _native.ForwardPass, counts: bool, out: Floats) -> None:
+        if counts:
+            self._last_pull = None  # It would keep its rows from eviction.
         run = functools.partial(self._forward.run, self._natives(), pass_, counts, out)
         pull = exclusively(self._group, run)
         if counts:

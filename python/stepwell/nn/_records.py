@@ -73,4 +73,5 @@ def summed(records: Sequence[Record], tables: Sequence[Rows]) -> Record:
         all_sums.append(sums[kept].ravel())
         all_dropped.append(dropped + len(keys) - len(all_keys[-1]))
     pass_ = records[0].pass_.with_keys(all_keys, all_dropped)
+    pass_.hold_rows_of([record.pass_ for record in records])
     return Record(pass_, np.concatenate(all_sums), any(record.has_graph for record in records))

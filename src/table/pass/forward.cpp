@@ -78,6 +78,9 @@ Pulls plan_pulls(const Stores& stores, const Pass& pass) {
       if (pass.tables[t]->name.empty()) throw;
       throw InvalidArgument(base::join(error.what(), ", in table ", pass.tables[t]->name));
     }
+    if (!stores[t].options.max_rows) continue;
+    const std::uint64_t* const keys = pass.tables[t]->keys.get();
+    pass.tables[t]->hold = stores[t].holds->add({keys, keys + pass.tables[t]->size});
   }
   return evictors;
 }

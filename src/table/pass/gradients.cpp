@@ -175,6 +175,7 @@ void Gradients::apply(const Stores& stores, Duplicates duplicates, double grad_f
 
 void Gradients::apply(const KeySums& table, Store& store, const Rule& rule, Duplicates duplicates,
                       double grad_factor) {
+  if (store.options.max_rows) store.holds->clear();
   const Batch& batch = table.batch();
   const cpu::RowPlanes planes = store.rows.planes();
   const auto loop = cpu::row_kernels().update[rule.index()];

@@ -64,6 +64,23 @@ ForwardPass pass_like(const ForwardPass& like, std::span<const Table::Keys> keys
   return forward_pass;
 }
 
+void hold_rows_of(const ForwardPass& forward_pass, std::span<const ForwardPass> others) {
+  for (std::size_t t = 0; t < forward_pass->tables.size(); ++t) {
+    std::shared_ptr<const table::Hold>& own = forward_pass->tables[t]->hold;
+    std::vector<std::uint64_t> keys;
+    for (const ForwardPass& other : others) {
+      const auto& hold = other->tables.at(t)->hold;
+      if (!hold) continue;
+      own = hold;
+      if (others.size() > 1) keys.insert(keys.end(), hold->keys.begin(), hold->keys.end());
+    }
+    if (keys.empty()) continue;
+    std::ranges::sort(keys);
+    keys.erase(std::ranges::unique(keys).begin(), keys.end());
+    own = own->table->add(std::move(keys));
+  }
+}
+
 ForwardPass select_tables(const ForwardPass& forward_pass, std::span<const std::size_t> tables) {
   auto pass = std::make_shared<table::Pass>();
   for (const std::size_t t : tables) pass->tables.push_back(forward_pass->tables.at(t));

@@ -53,6 +53,7 @@ struct TablePass : Batch {
   bool is_large = false;     // As Share has it.
   std::int64_t dropped = 0;  // See pass_like().
   std::vector<Segment> segments;
+  std::shared_ptr<const Hold> hold;  // From a pull of a table with `max_rows`.
 };
 
 struct Pass {

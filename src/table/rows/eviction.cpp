@@ -74,22 +74,32 @@ std::int64_t evict_unseen(Store& store, std::uint32_t unseen) {
 Evictor::Evictor(Store& store, const Batch& batch, const WouldAdmit& would_admit)
     : store_(store), batch_(&batch), limit_(share_of(store.options.max_rows, store)) {
   if (limit_ == 0) return;
-  if (batch.size > limit_) {
-    std::vector<KeyGroups> tasks = group_tasks(batch);
-    for (KeyGroups& groups : tasks) groups.count_occurrences(batch);
-    std::int64_t needed = 0;
-    for_each_group(tasks, [&](const KeyGroups& groups, std::uint32_t group) {
-      const std::uint64_t key = groups.keys()[group];
-      const Entry entry = store.index.find(key);
-      if (entry.has_row() || would_admit(key, entry, groups.occurrences()[group])) ++needed;
-    });
-    if (needed > limit_) {
-      throw InvalidArgument(base::join("Table: this call needs ", needed, " rows at once, but ",
-                                       store.shard.count > 1 ? "a shard's share of " : "",
-                                       "max_rows is ", limit_));
-    }
-  }
+  holds_ = store.holds->alive();
+  std::int64_t held = 0;
+  for (const auto& hold : holds_) held += std::ssize(hold->keys);
+  if (batch.size + std::min(held, store.rows.size()) > limit_) check_fit(would_admit);
   reserve_candidates(batch.size);
+}
+
+void Evictor::check_fit(const WouldAdmit& would_admit) {
+  std::vector<KeyGroups> tasks = group_tasks(*batch_);
+  for (KeyGroups& groups : tasks) groups.count_occurrences(*batch_);
+  const std::int64_t held = protect_held(true);
+  std::int64_t needed = held;
+  for_each_group(tasks, [&](const KeyGroups& groups, std::uint32_t group) {
+    const std::uint64_t key = groups.keys()[group];
+    const Entry entry = store_.index.find(key);
+    needed += entry.has_row() ? !(entry.flags() & kProtected)
+                              : would_admit(key, entry, groups.occurrences()[group]);
+  });
+  protect_held(false);
+  if (needed <= limit_) return;
+  const std::string waiting = base::join("; ", held,
+                                         " of them wait for a step, so raise max_rows, "
+                                         "step more often, or freeze a table that is not to train");
+  throw InvalidArgument(base::join("Table: this call needs ", needed, " rows at once, but ",
+                                   store_.shard.count > 1 ? "a shard's share of " : "",
+                                   "max_rows is ", limit_, held > 0 ? waiting : ""));
 }
 
 Evictor::Evictor(Store& store, std::optional<std::int64_t> max_rows)
@@ -122,12 +132,29 @@ std::uint64_t Evictor::protect(bool on) {
   return hash;
 }
 
+std::int64_t Evictor::protect_held(bool on) {
+  std::int64_t changed = 0;
+  for (const auto& hold : holds_) {
+    const auto size = static_cast<std::uint32_t>(hold->keys.size());
+    store_.index.find_each(hold->keys.data(), 0, size, [&](std::uint32_t, Entry entry) {
+      if (!entry.has_row() || ((entry.flags() & kProtected) != 0) == on) return;
+      entry.flags() ^= kProtected;
+      ++changed;
+    });
+  }
+  return changed;
+}
+
 void Evictor::make_room() {
   const std::int64_t rows = store_.rows.size(), most_pending = kPendingPerRow * limit_;
   if (limit_ == 0 || (rows <= limit_ && store_.pending <= most_pending)) return;
   // Ties are broken by a hash that changes with the call, so that no key always loses.
   const std::uint64_t salt = protect(true);
-  if (rows > limit_) evict_least(true, rows - size_after_eviction(limit_), salt);
+  if (rows > limit_) {
+    protect_held(true);
+    evict_least(true, rows - size_after_eviction(limit_), salt);
+    protect_held(false);
+  }
   protect(false);
   store_.evicted += rows - store_.rows.size();
   if (store_.pending > most_pending) {

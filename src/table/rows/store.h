@@ -8,6 +8,7 @@
 #include "stepwell/table.h"
 #include "table/index/batch.h"
 #include "table/index/sharding.h"
+#include "table/rows/holds.h"
 #include "table/rows/row_store.h"
 #include "table/rows/table_mutex.h"
 
@@ -106,6 +107,7 @@ struct Store {
   std::uint64_t updates = 0;
   std::uint64_t generation = 0;
   Changes changes;
+  const std::shared_ptr<Holds> holds = std::make_shared<Holds>();
   /// Optimizers' steps that have checked the rule and have yet to end. They hold no lock between
   /// their phases, and rely on the rows' state staying as they found it.
   std::atomic<int> steps = 0;

@@ -128,6 +128,20 @@ def check_bad_gradients(rank, world):
     assert (table.lookup(range(9)) == -1).all()
 
 
+def check_accumulation_under_max_rows(rank, world):
+    ids = torch.from_numpy(np.stack([own[:71] for own in keys_by_rank(world)], 1))
+    module = sharded(1, init=init.Constant(0), max_rows=70 * world)
+    optimizer = optim.SGD(module.parameters(), lr=1)
+    with torch.no_grad():
+        module(-torch.arange(1, 20 * world).repeat(2))
+    for part in ids[:70]:
+        module(part).sum().backward()
+    with refused(module.table, ValueError, "needs 71 rows at once"):
+        module(ids[70])
+    optimizer.step()
+    np.testing.assert_allclose(module.table.lookup(ids[:70]), -1)
+
+
 def check_grad_scaler(rank, world):
     """Rank 1 overflows in the first step, and has no gradient in the second."""
     module, scaler = sharded(init=init.Constant(0)), torch.amp.GradScaler("cpu")
@@ -192,6 +206,7 @@ def run_checks(rank, world, folder):
     check_bad_calls(rank, world)
     check_running_out_of_memory(rank, world)
     check_bad_gradients(rank, world)
+    check_accumulation_under_max_rows(rank, world)
     check_grad_scaler(rank, world)
     check_collectives_of_a_usual_step(rank, world)
     check_signals(rank, world, folder)
@@ -215,6 +230,7 @@ def test_a_pull_in_two_halves_equals_a_plain_one():
             for table in (plain, shard_alone):
                 table.pull(-1 - np.arange(9000)) if step == 1 else table.erase(-1 - np.arange(9000))
         pull.apply()
+        del pull, asked  # They would keep their rows from eviction.
         request.finish(rows, out)
         assert (out == plain.pull(keys)).all()
     assert plain.stats()["evicted"] > 0

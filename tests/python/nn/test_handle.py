@@ -141,9 +141,10 @@ def test_many_passes_are_summed_by_id_and_give_the_same_step():
 
 
 def test_a_table_that_nobody_steps_keeps_no_gradients_of_evicted_ids():
-    module = nn.Embedding(1, max_rows=8)
+    module = nn.Embedding(1)
     for ids in torch.arange(1000).split(4):
         module(ids).sum().backward()
+        module.table.evict(unseen=2)
     assert sum(record.read()[1].size for record in module.handle.grad.records) <= 8 + 63 * 4
 
 

@@ -140,6 +140,43 @@ def test_only_keys_with_a_row_at_forward_time_train():
     assert module.table.stats()["dropped_gradients"] == 3
 
 
+@pytest.mark.parametrize("one_backward", [False, True])
+@pytest.mark.parametrize("passes", [2, 100])
+def test_max_rows_spares_the_rows_whose_gradients_are_still_to_come(passes, one_backward):
+    """The old ids have higher counts, so the new ones would go first."""
+    module, optimizer = counter(max_rows=2 * passes)
+    module.table.pull(list(range(-2 * passes, 0)) * 2)
+    for step in range(2):  # The second step displaces the first one's rows.
+        ids = torch.arange(2 * passes) + 2 * passes * step
+        losses = []
+        for part in ids.split(2):
+            losses.append(module(part).sum())
+            if not one_backward:
+                losses[-1].backward()
+        if one_backward:
+            sum(losses).backward()
+        else:
+            losses.clear()
+        with pytest.raises(ValueError, match=f"needs {2 * passes + 1} rows at once.*wait for a"):
+            module(torch.tensor([0 if step else -1, ids[0]]))
+        optimizer.step()
+        optimizer.zero_grad()
+        assert module.table.lookup(ids).ravel().tolist() == [-1] * len(ids)
+
+
+def test_max_rows_spares_nothing_for_a_gradient_that_cannot_come():
+    module = nn.Embedding(1, max_rows=2)
+    optimizer = optim.SGD(module.parameters(), skip_nonfinite=True)
+    with torch.no_grad():
+        module(torch.tensor([1, 2]))
+    backward(module, 3, 4)
+    optimizer.zero_grad()
+    (module(torch.tensor([5, 6])).sum() * torch.inf).backward()
+    optimizer.step()
+    backward(module, 7, 8)
+    assert module.table.keys().tolist() == [7, 8]
+
+
 def test_an_update_after_a_save_is_in_the_next_delta(tmp_path):
     module, optimizer = counter()
     module.table.save(tmp_path)
