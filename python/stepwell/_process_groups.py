@@ -11,7 +11,7 @@ def is_running() -> bool:
 
 
 def has_several_ranks() -> bool:
-    """Whether this process is one of several in a `torch.distributed` job."""
+    """Whether this process is one of several ranks of `torch.distributed`."""
     return is_running() and dist.get_world_size() > 1
 
 

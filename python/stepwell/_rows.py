@@ -68,7 +68,6 @@ class Rows(TableSet):
     _is_shared: ClassVar[bool] = False
     # Tables of a module that have the same one are joined by it. With None, each works alone.
     _set_class: ClassVar[type[TableSet] | None] = None
-    _has_other_workers = False  # Whether Ray workers train the rows without waiting for each other.
     # For a table that is spread over ranks: which shard this process has, and of how many.
     _shard: tuple[int, int] | None = None
 
@@ -78,6 +77,11 @@ class Rows(TableSet):
     # A weak reference that lives while a module holds the table, once an optimizer has stepped it.
     _trained_through: Callable[[], object] | None = None
     _frozen_by: Callable[[], object] | None = None  # The same, for a module with its lr_scale at 0.
+
+    @property
+    def _has_other_workers(self) -> bool:
+        """Whether other Ray workers are known to train the rows at the same time as this one."""
+        return False
 
     def _age_limit(self, unseen: int) -> int:
         """Checks the argument of `evict`."""

@@ -43,7 +43,7 @@ class TableSets:
         self.table_ids = frozenset(map(id, tables))
         self.are_shared = all(table._is_shared for table in tables)
         self.are_read_only = all(table._is_read_only for table in tables)
-        self.have_other_workers = any(table._has_other_workers for table in tables)
+        self.remote = [table for table in tables if table._is_shared]
 
     def embed(self, pass_: ForwardPass, counts: bool, out: Tensor) -> None:
         """As `TableSet._embed`, into a new float32 tensor. Each set writes its own columns."""

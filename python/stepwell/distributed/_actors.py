@@ -10,15 +10,30 @@ from stepwell import _native
 from stepwell._rows import Floats, Keys
 from stepwell._table_arguments import may_refuse_keys
 from stepwell.distributed._changes import ChangeLog
-from stepwell.distributed._protocol import PUSHES, READS, Caller, Callers, Header, Reply
+from stepwell.distributed._protocol import READS, Caller, Callers, Header, Reply
 from stepwell.table import Table
 
 # A rule as the library reports it, by name and values. Passed on in this form, it meets the same
 # checks as in a local table's step.
 NativeRule = tuple[str, dict[str, Any]]
 
-# How far a geo worker has read a shard's ChangeLog: the shard's restarts, and the log's position.
-Cursor = tuple[int, int]
+
+class Cursor(NamedTuple):
+    """A shard as a geo worker last saw it."""
+
+    restarts: int = -1
+    removals: int = 0
+    position: int = 0  # In its ChangeLog.
+    rounds: int = 0  # How many of the worker's rounds of changes it had.
+
+
+class Fetched(NamedTuple):
+    keys: Keys
+    rows: Floats
+    cursor: Cursor
+    is_whole: bool  # Whether these are all its rows, and not only those that have changed.
+    saved: int  # The worker's rounds in the checkpoint that the shard would restart from.
+    written: int  # The same for the latest save, which may be unfinished.
 
 
 class Saved(NamedTuple):
@@ -78,7 +93,10 @@ class Shard:
         """`source` is the checkpoint to start from, or an empty table with the settings."""
         self._callers = Callers()
         self._log: ChangeLog | None = None  # Kept from the first geo worker on.
-        self._restarts = 0
+        self._restarts = self._removals = 0
+        self._last_pusher: str | None = None
+        self._saved = Callers()  # As they are in the checkpoint.
+        self._written = Callers() if isinstance(source, str) else None  # And in the latest save.
         self._reloaded: str | None = None
         self._failure: Exception | None = None  # Why it has no rows; every call raises this.
         shard = _native.Shard(index, count)
@@ -107,7 +125,8 @@ class Shard:
             if saved and saved.path == path:
                 if _native.save_state(self._rows)[0] != saved.checksum:
                     raise ValueError(f"{path} is no longer the checkpoint that the server saved")
-                self._callers, self._reloaded = saved.callers, path
+                self._saved = self._written = saved.callers
+                self._callers, self._reloaded = saved.callers.copy(), path
                 self._set_rule(rule)
                 if limits:
                     self._configure(limits)
@@ -123,17 +142,20 @@ class Shard:
         expected = max(caller.next_number, oldest)
         if number > expected:
             return None
+        was_overtaken = caller.pushes > 0 and self._last_pusher not in (name, None)
         result: Any
         if method in READS:
             result = getattr(self, f"_{method}")(*arguments)
         elif number < expected:  # Rows are too large to keep, so they are read again.
-            result = self._lookup(*arguments) if method == "pull" else caller.erased
+            result = self._lookup(arguments[0]) if method == "pull" else caller.erased
         else:
             result = getattr(self, f"_{method}")(*arguments)
             erased = result if method in ("erase", "evict") else 0
-            caller = Caller(number + 1, caller.pushes + (method in PUSHES), erased)
+            self._removals += erased > 0
+            self._last_pusher = name if method == "push" else self._last_pusher
+            caller = Caller(number + 1, caller.pushes + (method == "push"), erased)
             self._callers.remember(name, caller)
-        return Reply(result, self._restarts, caller.pushes, self._reloaded)
+        return Reply(result, self._restarts, caller.pushes, was_overtaken, self._reloaded)
 
     @property
     def _table(self) -> Table:
@@ -153,7 +175,17 @@ class Shard:
         _native.answer([self._rows], pass_, counts, rows)
         return rows
 
-    def _pull(self, request: Any) -> Floats:
+    def _check_room(self, needed: list[int]) -> None:
+        """Takes a call's distinct keys on each shard, so that all shards refuse it or none does."""
+        most, shards = self._rows.options().max_rows, len(needed)
+        if most and any(size > (most + index) // shards for index, size in enumerate(needed)):
+            raise ValueError(
+                f"ParameterServer: this call has {needed} distinct keys for the shards, but each "
+                f"has only its share of max_rows={most}; raise that, or split the call"
+            )
+
+    def _pull(self, request: Any, needed: list[int]) -> Floats:
+        self._check_room(needed)
         return self._lookup(request, counts=True)
 
     def _push(
@@ -164,7 +196,8 @@ class Shard:
         self._rows.push(keys, grads, _native.Duplicates[duplicates])
         _native.count_dropped(self._rows, dropped)
 
-    def _assign(self, keys: Keys, rows: Floats) -> None:
+    def _assign(self, keys: Keys, rows: Floats, needed: list[int]) -> None:
+        self._check_room(needed)
         self._log_write(keys)
         self._rows.assign(keys, rows)
 
@@ -191,19 +224,28 @@ class Shard:
         if self._log is not None:
             self._log.append(keys)
 
-    def _add(self, keys: Keys, differences: Floats) -> None:
-        require_every_key(self._rows.options())
-        self._table.pull(keys)  # Creates the missing rows, as the workers did.
-        self._push(keys, differences, "sum", 0, None)
+    def _rounds_of(self, worker: str, known: Cursor) -> int:
+        """A worker that `_callers` has forgotten is believed, unless the shard has restarted."""
+        believed = Caller(known.rounds if known.restarts == self._restarts else 0)
+        return self._callers.get(worker, believed).next_number
 
-    def _fetch(self, cursor: Cursor | None) -> tuple[Keys, Floats, Cursor]:
-        """The rows that changed since `cursor`, and the next cursor. After a restart, all rows."""
+    def _add(self, worker: str, known: Cursor, rounds: range, keys: Keys, sums: Floats) -> None:
+        """Adds the changes of these rounds if they are the next, so a worker may repeat any."""
+        if self._rounds_of(worker, known) == rounds.start:
+            require_every_key(self._rows.options())
+            self._table.pull(keys)  # Creates the missing rows, as the workers did.
+            self._push(keys, sums, "sum", 0, None)
+            self._callers.remember(worker, Caller(rounds.stop))
+
+    def _fetch(self, worker: str, known: Cursor) -> Fetched:
         self._log = self._log or ChangeLog(self._rows)
-        if cursor is None or cursor[0] != self._restarts:
-            keys = self._table.keys()
-        else:
-            keys = self._log.since(cursor[1])
-        return keys, self._table.lookup(keys), (self._restarts, self._log.position)
+        saved = written = rounds = self._rounds_of(worker, known)
+        if self._written is not None:  # Without a save there is no restart, and nothing to keep.
+            saved, written = (c.get(worker, Caller())[0] for c in (self._saved, self._written))
+        now = Cursor(self._restarts, self._removals, self._log.position, rounds)
+        is_whole = (known.restarts, known.removals) != (now.restarts, now.removals)
+        keys = self._table.keys() if is_whole else self._log.since(known.position)
+        return Fetched(keys, self._table.lookup(keys), now, is_whole, saved, written)
 
     # The three phases of ParameterServer.save().
 
@@ -212,7 +254,9 @@ class Shard:
 
     def _write(self, path: str, *plan: Any) -> tuple[str, Callers]:
         """With the callers, so that after a restart no message in the checkpoint runs again."""
-        return _native.write_shard(self._rows, path, *plan), self._callers
+        self._written = self._callers.copy()
+        return _native.write_shard(self._rows, path, *plan), self._written
 
-    def _confirm(self, report: str, checksum: int) -> None:
+    def _confirm(self, report: str, callers: Callers, checksum: int) -> None:
+        self._saved = callers
         _native.confirm_save(self._rows, report, checksum)

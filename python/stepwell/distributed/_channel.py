@@ -13,7 +13,7 @@ from typing import Any
 import ray
 
 from stepwell import _native
-from stepwell.distributed._protocol import PUSHES, READS, Reply
+from stepwell.distributed._protocol import READS, Reply
 
 # One tuple of arguments for each shard.
 Arguments = Sequence[tuple[Any, ...]]
@@ -45,17 +45,15 @@ class Channel:
     """Keeps each message until every shard has answered it. Any thread may call any method.
 
     If a call is interrupted or a shard is unreachable, the next call carries on where it stopped.
-    A message that a shard refuses is dropped, and its error raised, unless `repeat_refused` is set.
+    A message that a shard refuses is dropped, and its error raised.
     """
 
-    def __init__(
-        self, actors: Sequence[Any], restarts: Sequence[int] = (), repeat_refused: bool = False
-    ) -> None:
+    def __init__(self, actors: Sequence[Any], restarts: Sequence[int] = ()) -> None:
         self.actors = actors
         self.restarts = list(restarts) or [0] * len(actors)
         self.lost_pushes = collections.Counter[int]()  # By shard.
+        self.has_other_pushers = False
         self.lock = threading.RLock()
-        self._repeat_refused = repeat_refused
         self._name = uuid.uuid4().hex
         self._numbers = itertools.count()
         self._in_flight = collections.deque[Message]()
@@ -128,7 +126,7 @@ class Channel:
         try:
             reply: Reply | None = _result_of(message.sent[shard])
         except Exception as error:
-            if self._repeat_refused or not isinstance(error, ray.exceptions.RayTaskError):
+            if not isinstance(error, ray.exceptions.RayTaskError):
                 for each in self._in_flight:  # Others may have failed for the same reason.
                     each.sent = {s: f for s, f in each.sent.items() if s in each.results}
                 raise
@@ -138,7 +136,8 @@ class Channel:
             message.sent.pop(shard, None)
         else:
             message.results[shard] = reply.result
-            self._report_restart(shard, reply, message.method in PUSHES)
+            self.has_other_pushers |= reply.was_overtaken
+            self._report_restart(shard, reply, message.method == "push")
 
     def _report_restart(self, shard: int, reply: Reply, was_push: bool) -> None:
         lost = max(self._pushes[shard] + was_push - reply.pushes, 0)
@@ -147,8 +146,8 @@ class Channel:
             self.restarts[shard] = reply.restarts
             self.lost_pushes[shard] += lost
             warnings.warn(
-                f"shard {shard} has restarted from {reply.reloaded} and lost all changes since, "
-                f"among them {lost} pushes of this process (restart {reply.restarts})",
+                f"shard {shard} has restarted from {reply.reloaded} and lost {lost} pushes of this "
+                f"process (restart {reply.restarts}). Only geo workers send their changes again",
                 RuntimeWarning,
                 stacklevel=1,
             )

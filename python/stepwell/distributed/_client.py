@@ -63,8 +63,12 @@ class ServerClient(TrainableRows):
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         twin, *connection = state
-        self._native, self._has_other_workers = twin._native, True
+        self._native = twin._native
         self._connect(*connection)
+
+    @property
+    def _has_other_workers(self) -> bool:
+        return self._channel.has_other_pushers
 
     @property
     def _shards(self) -> int:
@@ -103,31 +107,12 @@ class ServerClient(TrainableRows):
         flat: list[Any] = [keys.ravel(), *(each.reshape(-1, self.dim) for each in rows)]
         return _split(sizes, *(array[positions] for array in flat))
 
-    def _check_max_rows(self, distinct_keys: list[int], *, always_admitted: bool) -> None:
-        """Refuses a call that is sure to overflow one shard, before the others have changed."""
-
-        def overflows(options: _native.TableOptions) -> bool:
-            admitted = always_admitted or (options.min_count, options.admit_probability) == (1, 1)
-            if options.max_rows is None or not admitted:
-                return False
-            shares = [(options.max_rows + index) // self._shards for index in range(self._shards)]
-            return any(size > share for size, share in zip(distinct_keys, shares, strict=True))
-
-        # Our settings may be out of date, so the shards' have the last word.
-        if not overflows(self._native.options()):
-            return
-        if overflows(current := self._current_twin()._native.options()):
-            raise ValueError(
-                f"ParameterServer: this call needs {distinct_keys} rows at once on the shards, "
-                f"but each has only its share of max_rows={current.max_rows}"
-            )
-
     def _embed(self, pass_: _native.ForwardPass, counts: bool, out: Floats) -> None:
         request = _native.Request(pass_, self._shards)
+        pieces = _split(request.word_counts, request.words)
         if counts:
-            self._check_max_rows(request.key_counts, always_admitted=False)
-        method = "pull" if counts else "lookup"
-        rows = self._settled().ask_each(method, _split(request.word_counts, request.words))
+            pieces = [(*piece, request.key_counts) for piece in pieces]
+        rows = self._settled().ask_each("pull" if counts else "lookup", pieces)
         request.finish(np.concatenate(rows), out)
 
     def _executor(self, records: Records) -> _native.TableUpdate | None:

@@ -15,10 +15,6 @@ from typing import Any, NamedTuple
 # Methods of a shard that change no rows or settings. They are safe to run again, or to abandon.
 READS = frozenset({"lookup", "read", "twin", "fetch", "save_state", "write", "export"})
 
-# Methods that carry training. A caller reports how many of these a restart has lost.
-PUSHES = frozenset({"push", "add"})
-
-
 # The caller's name, the message's number, and the number of the oldest unanswered message.
 Header = tuple[str, int, int]
 
@@ -27,6 +23,7 @@ class Reply(NamedTuple):
     result: Any
     restarts: int  # Of the shard.
     pushes: int  # How many of this caller's pushes the shard's rows contain.
+    was_overtaken: bool  # Whether another caller has pushed since this one's last push.
     reloaded: str | None  # The checkpoint that the shard last restarted from.
 
 

@@ -132,10 +132,9 @@ class ParameterServer(ServerClient):
         rows = as_floats("rows", rows, (*keys.shape, self.dim))
         if not np.isfinite(rows).all():
             raise ValueError("ParameterServer.assign: rows must be finite")
-        pieces = self._by_shard(keys, rows)
-        if self._native.options().max_rows:
-            self._check_max_rows([len(np.unique(own)) for own, _ in pieces], always_admitted=True)
-        self._settled().ask_each("assign", pieces)
+        pass_ = _native.pass_for([keys], [(self.dim, "", 1)])
+        needed = _native.Request(pass_, self._shards).key_counts
+        self._settled().ask_each("assign", [(*own, needed) for own in self._by_shard(keys, rows)])
 
     def erase(self, keys: ArrayLike) -> int:
         """As `Table.erase`."""
@@ -239,7 +238,7 @@ class ParameterServer(ServerClient):
                     stacklevel=1,
                 )
         with contextlib.suppress(Exception):  # It stays queued, and the next call completes it.
-            channel.ask_each("confirm", [(report, checksum) for report, _ in written])
+            channel.ask_each("confirm", [(*each, checksum) for each in written])
 
     def export(self, path: Path, dtype: ExportType | None = None, *, delta: bool = False) -> None:
         """As `Table.export`, into a folder that every shard can reach.

@@ -56,7 +56,7 @@ class EmbeddingBagCollection(TableModule):
 
     Args:
         features: By name, in the order of the output's columns: a `Feature`, or just its dim.
-        local: Lets each rank of a distributed job train tables of its own.
+        local: Lets each rank or worker train weights of its own.
 
     >>> from stepwell.init import Constant
     >>> features = EmbeddingBagCollection({

@@ -25,7 +25,7 @@ class Embedding(OneTableModule):
     Args:
         dim: The length of a row.
         padding_idx: An id that reads as zeros and never gets a row.
-        local: Lets each rank of a distributed job train a table of its own.
+        local: Lets each rank or worker train weights of its own.
         **options: `Table`'s `init`, `seed`, `min_count`, `admit_probability` and `max_rows`, and
             its `dtype` as `row_dtype`.
 

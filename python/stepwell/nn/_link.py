@@ -72,7 +72,7 @@ class Link:
         self._stand_in, self.pending = gradient, None if gradient is None else gradient.records
 
     def check_ranks(self) -> None:
-        """Raises if every rank of a job is about to train a separate table by mistake."""
+        """Raises if every rank is about to train a separate table by mistake."""
         if not (self.local or self.table_sets.are_shared) and has_several_ranks():
             raise RuntimeError(
                 "each rank would train a table of its own, and they would drift apart; call "
@@ -91,11 +91,10 @@ class Link:
         self, handle: Tensor, pass_: _native.ForwardPass, may_lack_rows: bool, grad: Tensor
     ) -> None:
         """Keeps the gradient of one forward pass's output: float32 on the CPU."""
-        self.check_ranks()
         if self.process != os.getpid():
             self._check_process(handle)
-        if self.table_sets.have_other_workers:
-            _optimizer_checks.warn_if_dense_weights_train(self)
+        if not self.local and any(table._has_other_workers for table in self.table_sets.remote):
+            _optimizer_checks.count_shared_pass()
         record = Record(pass_, grad, torch.is_grad_enabled())
         with self._lock:
             if self.pending is None:
@@ -111,6 +110,7 @@ class Link:
         """The gradients for a step that is about to begin. An error continues "the table ..."."""
         if not self.pending:
             return []
+        self.check_ranks()  # A forward pass in eval() has not.
         if self._lacks_rows:
             raise ValueError(
                 "has gradients from eval() for ids that have no row, and only training mode adds "

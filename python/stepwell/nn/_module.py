@@ -82,7 +82,7 @@ class TableModule(torch.nn.Module):
 
     @property
     def local(self) -> bool:
-        """Whether each rank of a distributed job is meant to train tables of its own."""
+        """Whether each rank or worker is meant to train weights of its own."""
         return self._link.local
 
     def _named_tables(self) -> dict[str, Rows]:

@@ -1,7 +1,6 @@
 """Checks that run before the step of every optimizer in the process, ours or not."""
 
 import functools
-import warnings
 import weakref
 
 import torch
@@ -12,8 +11,10 @@ from stepwell._tensors import LINK
 from stepwell.optim._base import Optimizer
 from stepwell.optim._tables import link_of
 
-# The links that train rows together with other Ray workers: whether each has yet to warn.
-_shared_with_workers: weakref.WeakKeyDictionary[object, bool] = weakref.WeakKeyDictionary()
+# The backward passes through tables that other Ray workers train too, and how many there had been
+# at each optimizer's last step. One that steps between such passes is taken to train that model.
+_shared_passes = 0
+_at_last_step: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
 
 
 @functools.cache
@@ -22,17 +23,17 @@ def install() -> None:
     register_optimizer_step_pre_hook(_before_step)
 
 
-def warn_if_dense_weights_train(link: object) -> None:
-    """From now on, a step over dense weights warns once that the other workers do not see it."""
-    _shared_with_workers.setdefault(link, True)
+def count_shared_pass() -> None:
+    global _shared_passes
+    _shared_passes += 1
 
 
 def _before_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
     # ZeroRedundancyOptimizer has ours as `optim`, with only some parameters, and its own refusal.
     if not isinstance(vars(optimizer).get("optim", optimizer), Optimizer):
         _refuse_handles(optimizer)
-    if _shared_with_workers:
-        _check_dense_weights(optimizer)
+    if _shared_passes:
+        _refuse_unshared_weights(optimizer)
 
 
 def _refuse_handles(optimizer: torch.optim.Optimizer) -> None:
@@ -55,16 +56,16 @@ def _lacks_our_optimizer(handle: torch.Tensor) -> bool:
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def _check_dense_weights(optimizer: torch.optim.Optimizer) -> None:
+def _refuse_unshared_weights(optimizer: torch.optim.Optimizer) -> None:
     # Workers that have formed a process group are taken to share their dense weights through it.
-    if not any(_shared_with_workers.values()) or has_several_ranks():
-        return
-    params = (p for group in optimizer.param_groups for p in group["params"])
-    if any(not hasattr(p, LINK) and p.requires_grad for p in params):
-        _shared_with_workers.update(dict.fromkeys(_shared_with_workers, False))
-        warnings.warn(
-            "this worker trains a table that it shares with others through a parameter server, "
-            "and dense weights that it does not share, so each worker's will drift apart. Wrap "
-            "the model in DistributedDataParallel, or freeze the dense weights",
-            stacklevel=1,
-        )
+    if _at_last_step.get(optimizer, _shared_passes) != _shared_passes and not has_several_ranks():
+        for p in (p for group in optimizer.param_groups for p in group["params"]):
+            link = getattr(p, LINK, None)
+            if p.grad is not None and not (link and (link.local or link.table_sets.are_shared)):
+                raise RuntimeError(
+                    "step: other workers train this one's table through a parameter server, but "
+                    "not its other weights, which would drift apart. Use DistributedDataParallel, "
+                    "or freeze them. If each worker is to have its own, or you average them "
+                    "yourself, build the table's module with local=True"
+                )
+    _at_last_step[optimizer] = _shared_passes

@@ -49,7 +49,7 @@ class RowsElsewhere:
 
 
 class RowsOfOneRank(Tensor):
-    """The entry of a module with `local=True`, in a job with several ranks."""
+    """The entry of a module with `local=True`, on one of several ranks."""
 
     def __create_write_items__(self, name: str, _: object) -> NoReturn:
         raise ValueError(

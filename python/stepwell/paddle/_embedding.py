@@ -53,7 +53,7 @@ class Embedding(paddle.nn.Layer):
     Args:
         dim: The length of a row.
         padding_idx: An id that reads as zeros and never gets a row.
-        local: Lets each rank of a distributed job train a table of its own.
+        local: Lets each rank train a table of its own.
         **options: `Table`'s `init`, `seed`, `min_count`, `admit_probability` and `max_rows`, and
             its `dtype` as `row_dtype`. Without a `seed`, it draws one from Paddle's generator.
     """

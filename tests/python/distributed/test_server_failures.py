@@ -33,6 +33,7 @@ class Network:
 
     def __init__(self):
         self.actors, self.names, self.waiting = [], {}, []
+        self.arguments = []  # Of each actor's constructor.
         self.down = False
         self.reply_loss = 0.0  # The chance of losing a reply, given disorder.
         self.on_wait = None
@@ -40,6 +41,7 @@ class Network:
 
     def start(self, cls, name, *arguments):
         self.actors.append(cls(*arguments))
+        self.arguments.append(arguments)
         self.names[name] = Actor(self.actors.index(self.actors[-1]))
         return self.names[name]
 
@@ -104,7 +106,7 @@ def stand_in_for_ray(network):
         remote=lambda **_: actor_class,
         get=network.get,
         get_actor=network.names.get,
-        get_runtime_context=lambda: space(get_node_id=str),
+        get_runtime_context=lambda: space(get_node_id=str, was_current_actor_reconstructed=False),
         util=space(scheduling_strategies=space(NodeAffinitySchedulingStrategy=lambda *_, **__: 0)),
         exceptions=space(
             RayTaskError=RefusedError,
@@ -280,15 +282,17 @@ def test_a_step_outlives_a_network_failure_and_the_next_one_is_refused(network, 
     assert finish() == (-1, -1, -1)
 
 
-def test_a_call_that_overflows_one_shard_changes_none(network):
-    server = network.ParameterServer(1, shards=2, max_rows=8)
+@pytest.mark.parametrize("min_count", [1, 2])
+def test_a_call_that_overflows_one_shard_changes_none(network, min_count):
+    server = network.ParameterServer(1, shards=2, min_count=min_count)
     (first,), (second,) = server._by_shard(np.arange(100))
-    keys, other_copy = np.append(first[:5], second[0]), pickle.loads(pickle.dumps(server))
-    for call in (server.pull, lambda keys: server.assign(keys, np.ones((6, 1)))):
-        with pytest.raises(ValueError, match=r"needs \[5, 1\] rows at once"):
+    keys, other_copy = np.append(first[:5], second[0]).repeat(2), pickle.loads(pickle.dumps(server))
+    other_copy.configure(max_rows=8)
+    for call in (server.pull, lambda keys: server.assign(keys, np.ones((12, 1)))):
+        with pytest.raises(RefusedError, match="max_rows"):
             call(keys)
-    assert len(server) == 0
-    other_copy.configure(max_rows=None)
+    assert (len(server), server.counts(keys).sum()) == (0, 0)
+    other_copy.configure(max_rows=10)
     server.pull(keys)
     assert len(server) == 6
 
@@ -353,24 +357,98 @@ def test_a_geo_push_that_raises_has_changed_nothing(network):
     assert server.lookup(7) == geo.lookup(7) == -2
 
 
-@pytest.mark.filterwarnings("error:this worker trains")
 @pytest.mark.parametrize("geo", [False, True])
-def test_dense_weights_beside_a_table_that_workers_share_warn(network, geo):
+@pytest.mark.parametrize("own", ["ours", "PyTorch's", "table"])
+def test_weights_that_the_other_workers_lack_are_refused(network, geo, own):
     server = network.ParameterServer(1, shards=1, rule=rules.Sum() if geo else None)
 
-    def train(workers, dense_optimizer):
-        module, dense = nn.Embedding(1), torch.zeros(1, requires_grad=True)
+    def train(workers, local=False, frozen=False):
+        """Returns the weight after three steps, between which the other workers push."""
+        module, ids = nn.Embedding(1, local=local), torch.tensor([7])
+        other = torch.nn.Embedding.from_pretrained(torch.zeros(8, 1), freeze=False)
+        other = nn.Embedding(1, **ZEROS) if own == "table" else other
+        module.table = pickle.loads(pickle.dumps(server))
         if geo:
             module.table = network.GeoTable(server, rule=rules.SGD(), workers=workers, every=9)
-        else:
-            module.table = pickle.loads(pickle.dumps(server)) if workers > 1 else server
-        (module(torch.tensor([7])) + dense).sum().backward()
-        optim.SGD(module.parameters()).step()
-        if dense_optimizer:
-            dense_optimizer([dense]).step()
+        kind = torch.optim.SGD if own == "PyTorch's" else optim.SGD
+        optimizers = optim.SGD(module.parameters()), kind(other.parameters(), lr=1)
+        other.requires_grad_(not frozen)
+        for _ in range(3):
+            (module(ids) + other(ids)).sum().backward()
+            for optimizer in optimizers:
+                optimizer.step()
+                optimizer.zero_grad()
+            if workers > 1:
+                server.push([7], [[1]])
+                server.flush()
+        return other(ids).item()
 
-    train(1, optim.SGD)
-    for dense_optimizer in (optim.SGD, torch.optim.SGD):
-        with pytest.warns(UserWarning, match="each worker's will drift apart"):
-            train(2, dense_optimizer)
-    train(2, None)
+    with pytest.raises(RuntimeError, match="would drift apart"):
+        train(2)
+    assert train(1) == train(2, local=True) == -3
+    assert train(2, frozen=True) == 0
+
+
+def restart(network, server, shard):
+    index = server._channel.actors[shard].index
+    network.actors[index] = type(network.actors[index])(*network.arguments[index])
+
+
+@pytest.mark.filterwarnings("ignore:shard . has restarted")
+@pytest.mark.parametrize("seed", range(4))
+def test_geo_workers_send_again_what_a_restarted_shard_has_lost(network, tmp_path, seed):
+    """The oracle is the same training on a server that never fails. All its sums are exact."""
+    generator, rule = np.random.default_rng(seed), rules.SGD(lr=1)
+    server, oracle = (
+        network.ParameterServer(1, shards=2, rule=rules.Sum(), **ZEROS) for _ in range(2)
+    )
+    copies = [
+        [network.GeoTable(each, rule=rule, workers=1, every=99) for each in (server, oracle)]
+        for _ in range(3)
+    ]
+
+    def train():
+        keys, grads = generator.integers(30, size=4), generator.integers(9, size=(4, 1))
+        for copy in copies[generator.integers(3)]:
+            copy.pull(keys)
+            copy.push(keys, grads.astype(np.float32))
+            with interrupted(generator.integers(400)):
+                copy.sync()
+
+    def train_during_the_save(future):
+        if pickle.loads(future.call[2])[1] == "write":
+            network.on_wait = None
+            for _ in range(3):
+                train()
+
+    saver = pickle.loads(pickle.dumps(server))
+    for step in range(150):
+        train()
+        if step % 40 == 5:
+            network.on_wait = train_during_the_save
+            saver.save(tmp_path)
+        elif step > 5 and generator.random() < 0.1:
+            restart(network, server, generator.integers(2))
+    for copy in [*itertools.chain(*copies)] * 2:
+        copy.sync()
+    assert server.stats()["restarts"] > 5
+    for table in (server, *(copy for copy, _ in copies)):
+        np.testing.assert_array_equal(table.lookup(range(30)), oracle.lookup(range(30)))
+    for copy, never_saved in copies:
+        assert sum(len(keys) for keys, _ in copy._unsaved.values()) < 3 * 30
+        assert not never_saved._unsaved
+
+
+def test_rows_that_leave_the_server_leave_the_geo_copies(network):
+    server = network.ParameterServer(1, shards=2, rule=rules.Sum(), **ZEROS)
+    geo = network.GeoTable(server, rule=rules.SGD(lr=1), workers=1, every=1)
+    geo.push(range(8), geo.pull(range(8)) - 1)
+    server.erase([0, 1])
+    geo.sync()
+    assert geo.lookup(range(8)).ravel().tolist() == [0, 0, 1, 1, 1, 1, 1, 1]
+    server.evict(unseen=1)
+    geo.push([0, 2], -np.ones_like(geo.pull([0, 2])))
+    server.evict(unseen=1)
+    geo.sync()
+    assert geo.lookup(range(8)).ravel().tolist() == [1, 0, 2, 0, 0, 0, 0, 0]
+    assert geo.lookup(range(8)).tolist() == server.lookup(range(8)).tolist()
