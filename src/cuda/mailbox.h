@@ -2,6 +2,7 @@
 #pragma once
 
 #include <atomic>
+#include <cstring>
 #include <optional>
 
 #include "rules/verdict.h"
@@ -33,8 +34,9 @@ template <class T>
 class CheckedRecord {
  public:
   STEPWELL_INLINE void write(const T& record) {
-    words_ = __builtin_bit_cast(Words, record);
-    checksum_ = checksum_of(__builtin_bit_cast(Words, record));
+    const auto words = copy_as<Words>(record);
+    words_ = words;
+    checksum_ = checksum_of(words);
   }
 
   /// Nothing if there is no record, or if a GPU is in the middle of writing one.
@@ -42,12 +44,12 @@ class CheckedRecord {
     Words copy;
     for (std::size_t i = 0; i < kWords; ++i) copy.at[i] = std::atomic_ref(words_.at[i]).load();
     if (std::atomic_ref(checksum_).load() != checksum_of(copy)) return std::nullopt;
-    return __builtin_bit_cast(T, copy);
+    return copy_as<T>(copy);
   }
 
   /// Removes a record that read() has returned, unless another has replaced it.
   void remove(const T& record) {
-    std::uint64_t expected = checksum_of(__builtin_bit_cast(Words, record));
+    std::uint64_t expected = checksum_of(copy_as<Words>(record));
     std::atomic_ref(checksum_).compare_exchange_strong(expected, 0);
   }
 
@@ -59,6 +61,16 @@ class CheckedRecord {
   struct Words {
     std::uint64_t at[kWords];
   };
+
+  /// Not bit_cast: between structs whose members differ in type, GCC 12 takes its source and its
+  /// result for unrelated memory, and may read the one before it has written the other.
+  template <class To, class From>
+  STEPWELL_INLINE static To copy_as(const From& from) {
+    static_assert(sizeof(To) == sizeof(From));
+    To to;
+    std::memcpy(&to, &from, sizeof to);
+    return to;
+  }
 
   /// Never 0, which stands for no record.
   STEPWELL_INLINE static std::uint64_t checksum_of(const Words& words) {
