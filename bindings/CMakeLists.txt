@@ -6,7 +6,8 @@ find_package(nanobind CONFIG REQUIRED)
 nanobind_add_module(_native NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS NB_DOMAIN stepwell
   checkpoints.cpp forward.cpp hash_keys.cpp importer.cpp
   model_checkpoints.cpp module.cpp ops.cpp paddle.cpp shards.cpp snapshot.cpp state.cpp table.cpp table_floats.cpp table_queries.cpp table_step.cpp
-  torch/features.cpp torch/groups.cpp torch/reader.cpp torch/stepper.cpp torch/tensors.cpp)
+  torch/features.cpp torch/groups.cpp torch/reader.cpp torch/states.cpp torch/stepper.cpp
+  torch/tensors.cpp torch/viewer.cpp torch/weights.cpp)
 target_link_libraries(_native PRIVATE stepwell::stepwell)
 set_target_properties(_native PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 6)
 stepwell_compile_options(_native)

@@ -1,6 +1,7 @@
 #include "importer.h"
 
 #include <algorithm>
+#include <array>
 
 #include "keys.h"
 #include "torch/tensors.h"
@@ -52,9 +53,11 @@ Importer::~Importer() {
 /// The C exchange table exports without allocating. It has no read-only flag, so it serves only the
 /// two libraries whose tensors are known to be writable.
 const Importer::Producer& Importer::add_producer(nb::handle array) {
-  // Finding this out takes a tenth of a small call, so it is kept for torch.Tensor itself.
-  static Producer of_torch{};
-  if (of_torch.type == Py_TYPE(array.ptr())) return producers_.emplace_back(of_torch);
+  // Finding this out takes a tenth of a small call, so it is kept for PyTorch's own two classes.
+  static std::array<Producer, 2> of_torch{};
+  for (const Producer& known : of_torch) {
+    if (known.type == Py_TYPE(array.ptr())) return producers_.emplace_back(known);
+  }
   const auto is_tensor_of = [&](const char* library) {
     const nb::handle module = PyDict_GetItem(PyImport_GetModuleDict(), key(library).ptr());
     return module && nb::hasattr(module, key("Tensor")) &&
@@ -76,8 +79,8 @@ const Importer::Producer& Importer::add_producer(nb::handle array) {
       producer.current_stream = functions->current_work_stream;
     }
   }
-  if (producer.is_torch && array.type().is(nb::module_::import_("torch").attr("Tensor"))) {
-    of_torch = producer;
+  if (producer.is_torch && torch::is_ordinary(array)) {
+    of_torch[array.type().is(torch::tensor_type()) ? 0 : 1] = producer;
   }
   return producers_.emplace_back(producer);
 }

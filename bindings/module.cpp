@@ -46,7 +46,9 @@ NB_MODULE(_native, module) {
   python::bind_hash_keys(module);
   python::bind_ops(module);
   python::bind_state(module);
+  python::bind_states(module);
   python::bind_stepper(module);
+  python::bind_weights(module);
   python::bind_table(module);
   python::bind_forward(module);
   python::bind_table_queries(module);

@@ -29,51 +29,10 @@ void bind_dtypes(nb::module_& module) {
       .value("int16", DType::int16);
 }
 
-/// Binds a function over a list of tuples, each of which `read(view, tuple)` turns into a Weight.
-template <class Weight, class Read>
-void bind_switch(nb::module_& module, const char* name,
-                 void (*run)(std::span<const Weight>, const Context&), Read read) {
-  const auto call = [=](const nb::list& given) {
-    Importer importer;
-    std::vector<Weight> weights;
-    for (const nb::handle each : given) {
-      const auto view = [&](std::size_t index, const char* what) {
-        return importer.view(nb::object(each[index]), [&] {
-          return std::string(name) + ": " + what + "[" + std::to_string(weights.size()) + "]";
-        });
-      };
-      weights.push_back(read(view, each));
-    }
-    const nb::gil_scoped_release unlocked;
-    run(weights, importer.context());
-  };
-  module.def(name, call, "weights"_a);
-}
-
-void bind_switches(nb::module_& module) {
-  const auto read_points = [](const auto& view, nb::handle each) {
-    return ScheduleFreeWeight{view(0, "weight"),
-                              view(1, "master"),
-                              view(2, "master_checksum"),
-                              view(3, "z"),
-                              view(4, "y"),
-                              Importer::number(nb::object(each[5]), named("beta1"))};
-  };
-  bind_switch(module, "show_average", show_average, read_points);
-  bind_switch(module, "show_training_point", show_training_point, read_points);
-  bind_switch(module, "swap_in_average", swap_in_average, [](const auto& view, nb::handle) {
-    return AveragedWeight{view(0, "weight"), view(1, "average"), view(2, "kept")};
-  });
-  bind_switch(module, "swap_back", swap_back, [](const auto& view, nb::handle) {
-    return AveragedWeight{.weight = view(0, "weight"), .kept = view(1, "kept")};
-  });
-}
-
 }  // namespace
 
 void bind_state(nb::module_& module) {
   bind_dtypes(module);
-  bind_switches(module);
   module.attr("ELEMENTS_PER_SCALE") = kElementsPerScale;
 
   nb::class_<MomentSpec>(module, "MomentSpec")

@@ -23,14 +23,6 @@ bool has_same_keys(const StateSpec& a, const StateSpec& b) {
          a.average_dtype == b.average_dtype && std::ranges::equal(a.moments, b.moments, same);
 }
 
-/// PyTorch counts steps in float32. Python widens a count that has reached the end of that.
-bool can_count(const TensorView& step) {
-  if (step.dtype() == DType::float32 && step.size() == 1 && step.device().type == DeviceType::cpu) {
-    return *static_cast<const float*>(step.data()) < 0x1p24f;
-  }
-  return step.dtype() == DType::float64 || step.dtype() == DType::int64;
-}
-
 }  // namespace
 
 Reader::Reader(ReaderCache& cache, nb::handle state, nb::handle call, nb::handle ranks)

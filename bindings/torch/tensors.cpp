@@ -27,6 +27,7 @@ class Method {
 struct Methods {
   Method is_neg{"is_neg"}, is_conj{"is_conj"}, storage_offset{"storage_offset"};
   nb::object type = nb::module_::import_("torch").attr("Tensor");
+  nb::object parameter_type = nb::module_::import_("torch.nn").attr("Parameter");
   Method element_size{"element_size"}, storage{"untyped_storage"};
   Method nbytes{"nbytes", "UntypedStorage"};
 };
@@ -47,6 +48,10 @@ std::int64_t offset_in_bytes(nb::handle tensor) {
 
 nb::handle tensor_type() { return methods().type; }
 
+bool is_ordinary(nb::handle tensor) {
+  return tensor.type().is(methods().type) || tensor.type().is(methods().parameter_type);
+}
+
 /// Without storage, the exported address is the tensor's offset from zero. Memory mostly lies far
 /// above any offset, so only a low address needs the question.
 bool has_storage(nb::handle tensor, const TensorView& view) {
@@ -62,8 +67,10 @@ bool fits_its_storage(nb::handle tensor, const TensorView& view) {
   for (std::size_t dim = 0; dim < view.strides().size(); ++dim) {
     elements += (view.shape()[dim] - 1) * view.strides()[dim];
   }
-  return offset_in_bytes(tensor) +
-             elements * nb::cast<std::int64_t>(methods().element_size(tensor)) <=
+  const std::int64_t width = view.dtype() == DType::other
+                                 ? nb::cast<std::int64_t>(methods().element_size(tensor))
+                                 : bytes_of(view.dtype());
+  return offset_in_bytes(tensor) + elements * width <=
          nb::cast<std::int64_t>(methods().nbytes(methods().storage(tensor)));
 }
 

@@ -21,18 +21,21 @@ _ALWAYS, _FIRST_HALF, _NEVER = 1.0, 0.5, -1.0
 # So that a signal which keeps coming, with a handler that returns, cannot starve the operation.
 _MAX_RESTARTS = 3
 
+# The public function turns each answer into an enum, which takes twenty times as long.
+_handler_of = getattr(signal, "_signal", signal).getsignal
+
 
 def _signals_to_hold(restarts: int, only_sigint_stops: bool) -> list[tuple[int, float]]:
     """Each signal that has a Python handler, with its limit."""
     if threading.current_thread() is not threading.main_thread():
         return []
     may_restart = restarts < _MAX_RESTARTS
-    surely_raises = signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    surely_raises = _handler_of(signal.SIGINT) is signal.default_int_handler
     # Past half way, the operation goes on: finishing takes less time than a restart would waste.
     others = _FIRST_HALF if may_restart and not only_sigint_stops else _NEVER
     limits = [(signal.SIGINT, _ALWAYS if may_restart or surely_raises else _NEVER)]
     limits += [(number, others) for number in _OTHER_SIGNALS]
-    return [(int(number), limit) for number, limit in limits if callable(signal.getsignal(number))]
+    return [(int(number), limit) for number, limit in limits if callable(_handler_of(number))]
 
 
 def interruptibly(operation: Callable[[], _Result], on_all_ranks: _Agree | None = None) -> _Result:

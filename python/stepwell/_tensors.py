@@ -5,6 +5,7 @@ values are what lies there.
 """
 
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -20,6 +21,10 @@ _ORDINARY = (Tensor, torch.nn.Parameter)  # Handles and DTensors have classes of
 
 def is_dtensor(tensor: object) -> bool:
     return type(tensor) not in _ORDINARY and hasattr(type(tensor), "placements")
+
+
+def any_is_dtensor(tensors: Iterable[object]) -> bool:
+    return any(hasattr(kind, "placements") for kind in set(map(type, tensors)))
 
 
 def plain(handle: Tensor) -> Tensor:

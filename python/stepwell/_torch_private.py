@@ -160,6 +160,15 @@ def has_load_hooks(module: torch.nn.Module) -> bool:
     return bool(module._load_state_dict_pre_hooks or module._load_state_dict_post_hooks)
 
 
+def only_copies_on_load(model: torch.nn.Module) -> bool:
+    """Whether no hook or override of `load_state_dict` could look at the weights that it loads."""
+    base = torch.nn.Module
+    return type(model).load_state_dict is base.load_state_dict and not any(
+        type(each)._load_from_state_dict is not base._load_from_state_dict or has_load_hooks(each)
+        for each in model.modules()
+    )
+
+
 def copy_forward_hooks(source: torch.nn.Module, target: torch.nn.Module, memo: Any) -> None:
     """Gives `target` the hooks around `source`'s forward, as `copy.deepcopy` would with `memo`."""
     for name, hooks in vars(source).items():
@@ -264,3 +273,9 @@ def is_flattened_by_fsdp(param: Tensor) -> bool:
     """Whether FullyShardedDataParallel (FSDP1) has made this parameter, or a view of one."""
     attributes = vars(param)
     return "_is_flat_param" in attributes or "_fsdp_flattened" in attributes
+
+
+def has_flattened_parameters(model: torch.nn.Module) -> bool:
+    """`model.parameters()` would take several times as long."""
+    params = [p for module in model.modules() for p in module._parameters.values() if p is not None]
+    return any(map(is_flattened_by_fsdp, params))

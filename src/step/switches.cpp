@@ -117,6 +117,15 @@ void stepping::write_checksum(const Call& call, const TensorView& weight, const 
   run_step(call, SwitchBinder("", 1, add), context);
 }
 
+std::int64_t stepping::read_integer(const Call& call, const TensorView& tensor,
+                                    const Context& context) {
+  if (!on_gpu(tensor)) return read_as<std::int64_t>(tensor.data());
+  std::int64_t value = 0;
+  cuda::runtime().download(queue_of(call, context, tensor.device().index), &value, tensor.data(),
+                           sizeof value);
+  return value;
+}
+
 std::int64_t master_checksum(const TensorView& weight, const TensorView& master,
                              const Context& context) {
   const Call call{"master_checksum", nullptr};

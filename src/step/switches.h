@@ -10,4 +10,7 @@ namespace stepwell::stepping {
 void write_checksum(const base::Call& call, const TensorView& weight, const TensorView& master,
                     const TensorView& out, const Context& context);
 
+/// Reads a tensor of one int64. It waits for a GPU.
+std::int64_t read_integer(const base::Call& call, const TensorView& tensor, const Context& context);
+
 }  // namespace stepwell::stepping

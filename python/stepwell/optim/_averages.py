@@ -5,15 +5,14 @@ The arithmetic is in C++. Each switch is one native call, which checks everythin
 
 import contextlib
 import functools
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Container, Iterator
 
 import torch
 from torch import Tensor
 
 from stepwell import _native, _torch_private
 from stepwell._signals import uninterrupted
-from stepwell._tensors import is_dtensor, local
+from stepwell._tensors import any_is_dtensor, local
 from stepwell.optim import _keys, _masters, _state, _zero
 from stepwell.optim._contents import Contents, Member
 from stepwell.optim._options import Group
@@ -27,12 +26,12 @@ def _weights_have_changed(params: list[Tensor], *, for_autograd: bool = True) ->
     if for_autograd:
         torch.autograd.graph.increment_version(params)
     torch.clear_autocast_cache()
-    if any(map(is_dtensor, params)):
+    if any_is_dtensor(params):
         _torch_private.reshard(params)
 
 
-def _refuse_fsdp1(contents: Contents, params: Iterable[Tensor]) -> None:
-    if any(map(_torch_private.is_flattened_by_fsdp, params)):
+def _refuse_fsdp1(contents: Contents) -> None:
+    if any(map(_torch_private.is_flattened_by_fsdp, contents.params())):
         raise TypeError(
             f"{contents.operation}: FullyShardedDataParallel would go on with its own copy of the "
             "old weights; use fully_shard, or load the checkpoint into a model that is not wrapped"
@@ -43,7 +42,7 @@ def has_moving_average(groups: list[Group]) -> bool:
     return any(group.get("ema_decay") is not None for group in groups)
 
 
-def moving_average_of(contents: Contents, member: Member) -> Tensor | None:
+def _moving_average_of(contents: Contents, member: Member) -> Tensor | None:
     """None before the parameter's first step, and in a group without `ema_decay`."""
     average: Tensor | None = contents.state.get(member.param, {}).get(_keys.AVERAGE)
     if average is None or not contents.has_average(member) or _state.is_unset(average):
@@ -52,35 +51,42 @@ def moving_average_of(contents: Contents, member: Member) -> Tensor | None:
     return average.to(member.param.device, _state.torch_dtype(_state.wide_dtype(member.param)))
 
 
-def average_or_weight(contents: Contents, member: Member) -> Tensor:
-    if (average := moving_average_of(contents, member)) is not None:
+def _average_or_weight(contents: Contents, member: Member) -> Tensor:
+    if (average := _moving_average_of(contents, member)) is not None:
         return average.clone()
     return _masters.checked_value_or_weight(contents, member)
+
+
+def in_fp32(contents: Contents, wanted: Container[int] | None, averaged: bool) -> dict[int, Tensor]:
+    """By id() of each dense parameter, or of those in `wanted`: its master or its average."""
+    ask = _average_or_weight if averaged else _masters.checked_value_or_weight
+    return _native.fp32_weights(contents, wanted, averaged, ask)
 
 
 @contextlib.contextmanager
 def averaged(contents: Contents, parts: Parts) -> Iterator[None]:
     """The masters stay as they are, so only the weights themselves need a copy."""
     guard, wrapper = parts.guard, _zero.wrapper_around(contents, parts)
-    averages = {each.param: moving_average_of(contents, each) for each in contents.members()}
-    params = [p for p, average in averages.items() if average is not None]
-    _refuse_fsdp1(contents, averages)
-    swaps = [(local(p), local(averages[p]), torch.empty_like(local(p))) for p in params]
+    _refuse_fsdp1(contents)
+    params, averages = _native.moving_averages(contents, _moving_average_of)
     # With copies of the other ranks' weights too, a rank can leave on its own.
-    groups = wrapper.param_groups if wrapper else ()
-    others = [p for group in groups for p in group["params"] if p not in averages]
-    copies = [copy for _, _, copy in swaps] + [p.detach().clone() for p in others]
+    own, groups = (set(contents.params()), wrapper.param_groups) if wrapper else (set(), ())
+    others = [p for group in groups for p in group["params"] if p not in own]
+    weights, copies = others + params, [p.detach().clone() for p in others]
 
-    def kept() -> list[tuple[Tensor, Tensor]]:
-        """The model may have been moved or cast meanwhile."""
-        return [(local(p), c.to(local(p))) for p, c in zip(params + others, copies, strict=True)]
+    def swap_back() -> None:
+        try:
+            _native.swap_back(weights, copies)
+        except ValueError:  # The model may have been moved or cast meanwhile.
+            pairs = zip(weights, copies, strict=True)
+            _native.swap_back(weights, [local(copy).to(local(p)) for p, copy in pairs])
 
     def swap(is_in: bool) -> None:
         with guard.lock:
             if guard.is_averaged != is_in:
-                _native.swap_in_average(swaps) if is_in else _native.swap_back(kept())
+                copies.extend(_native.swap_in_average(params, averages)) if is_in else swap_back()
                 guard.is_averaged = is_in
-                _weights_have_changed(params + others)
+                _weights_have_changed(weights)
 
     try:
         uninterrupted(functools.partial(swap, True))
@@ -99,24 +105,6 @@ def groups_to_switch(contents: Contents, train: bool) -> set[int]:
     return {i for i, (name, g) in pairs if name == SCHEDULE_FREE and g["train_mode"] != train}
 
 
-def _switched(
-    contents: Contents, member: Member, state: _state.State, train: bool
-) -> tuple[_state.State, Any]:
-    """The state after the switch, and the native call's arguments.
-
-    The state is a new dict, so that a `state_dict()` from eval mode keeps its y.
-    """
-    param, key, state = member.param, _keys.TRAINING_POINT, dict(state)
-    if not train:
-        state[key] = _state.empty_like(param, _state.wide_dtype(param))
-    y = state.pop(key, None) if train else state[key]
-    name = param.itemsize == 2 and _keys.MASTERS.get(contents.spec(member).master_dtype)
-    master = local(state[name]) if name else None
-    checksum = state[_keys.CHECKSUM] if name == _keys.REMAINDER else None
-    beta1 = contents.groups[member.group]["betas"][0]
-    return state, (local(param), master, checksum, local(state["z"]), local(y), beta1)
-
-
 def switch(contents: Contents, parts: Parts, train: bool, *, for_autograd: bool = True) -> None:
     """Shows schedule-free's training point y, or its average x.
 
@@ -124,29 +112,23 @@ def switch(contents: Contents, parts: Parts, train: bool, *, for_autograd: bool 
     """
     due, wrapper = groups_to_switch(contents, train), _zero.wrapper_around(contents, parts)
     if not train or any(_keys.TRAINING_POINT in state for state in contents.state.values()):
-        _refuse_fsdp1(contents, (p for group in contents.groups for p in group["params"]))
+        _refuse_fsdp1(contents)
     parts.masters.settle(contents)
-    held = ((m, contents.state.get(m.param, {})) for m in contents.members() if m.group in due)
-    stepped = [(m, state) for m, state in held if "z" in state and float(state.get("step", 1)) > 0]
-    params = [member.param for member, _ in stepped]
 
-    def show(states: Iterable[tuple[Member, _state.State]]) -> list[_state.State]:
-        changes = [_switched(contents, member, state, train) for member, state in states]
-        native = _native.show_training_point if train else _native.show_average
-        native([arguments for _, arguments in changes])
-        return [state for state, _ in changes]
+    def conformed(_: Contents, member: Member) -> _state.State:
+        return contents.conformed(member, contents.state[member.param])
 
     def write() -> None:
         try:
-            states = show(stepped)
+            states = _native.switch_mode(contents, due, train, None)
         except (KeyError, TypeError, ValueError):  # The model may have been moved or cast.
-            states = show((member, contents.conformed(member, state)) for member, state in stepped)
-        contents.state.update(zip(params, states, strict=True))
+            states = _native.switch_mode(contents, due, train, conformed)
+        contents.state.update(states)
         for index in due:
             contents.groups[index]["train_mode"] = train
             if wrapper:  # It saves its own copy of the groups, and steps with that.
                 wrapper.param_groups[index]["train_mode"] = train
-        _weights_have_changed(params, for_autograd=for_autograd)
+        _weights_have_changed(list(states), for_autograd=for_autograd)
 
     uninterrupted(write)
     if wrapper:

@@ -1,7 +1,6 @@
 """What all our optimizers share: PyTorch's contract, over the parts that do the work."""
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar, TypeVar, overload
 
@@ -239,8 +238,7 @@ class Optimizer(_Torch):
     def master_state_dict(self, model: torch.nn.Module) -> dict[str, Any]:
         """`model.state_dict()`, with the fp32 value of each 16-bit weight."""
         with self._between_steps("master_state_dict") as contents:
-            value_of = functools.partial(_masters.checked_value_or_weight, contents)
-            return _model_weights.weights_of(contents, model, value_of)
+            return _model_weights.weights_of(contents, model, averaged=False)
 
     def load_master_state_dict(
         self, model: torch.nn.Module, weights: Mapping[str, Any], strict: bool = True
@@ -266,8 +264,7 @@ class Optimizer(_Torch):
                     "ema_state_dict: under ZeroRedundancyOptimizer a rank has only some of the "
                     "averages; save model.state_dict() within averaged(), on all ranks"
                 )
-            value_of = functools.partial(_averages.average_or_weight, contents)
-            return _model_weights.weights_of(contents, model, value_of)
+            return _model_weights.weights_of(contents, model, averaged=True)
 
     def _contents_with_average(self, what: str) -> Contents:
         if self._parts.guard.is_averaged:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from stepwell._native import StateSpec
 from stepwell._switch import Switch
-from stepwell._tensors import is_dtensor
+from stepwell._tensors import any_is_dtensor, is_dtensor
 from stepwell.optim import _bitsandbytes, _keys, _options, _state, _tables
 from stepwell.optim._adoption import Adoption
 from stepwell.optim._contents import Contents, Member, Rule
@@ -30,6 +30,10 @@ _PROGRESS = (*CARRIED, SQUARES, _options.EMA_UPDATES)
 # The keys of our groups that another mode's, or another library's, may lack.
 OPTIONAL_SETTINGS = {*_options.IN_GROUPS, *LOCAL, *_PROGRESS, "maximize", "rowwise", "stacked"}
 
+# Without a key of their own name beside these, PyTorch's SGD and Muon would start afresh.
+_COMPACT_MOMENTUM = {_keys.of_moment("momentum_buffer", dtype)[0] for dtype in _keys.COMPACT}
+_BESIDE_MOMENTS = {"step", *_keys.OF_MASTERS, _keys.AVERAGE, _keys.TRAINING_POINT}
+
 # Settings of other libraries that change the rule, each with the value at which it does not.
 _UNIMPLEMENTED = {
     **dict.fromkeys(("inner_momentum", "caution", "cautious", "kahan_sum", "gradient_release"), 0),
@@ -45,8 +49,8 @@ def _check_saved_group(rule: Rule, saved: Group) -> None:
         raise ValueError(
             f"load_state_dict: the groups have {found}, so this is not a checkpoint of {rule.name}"
         )
-    for name, neutral in _UNIMPLEMENTED.items():
-        if saved.get(name) not in (None, neutral):
+    for name in filter(_UNIMPLEMENTED.__contains__, saved):
+        if saved[name] not in (None, _UNIMPLEMENTED[name]):
             raise _unimplemented(name, saved[name], rule)
 
 
@@ -66,9 +70,9 @@ def _merged(rule: Rule, live: Group, saved: Group, turned_off: Collection[str]) 
     _check_saved_group(rule, saved)
     was_stopped, saved = saved.get("max_grad_norm") == 0, dict(saved)  # In the middle of its run.
     _options.normalize(saved)
-    for name, off in _options.DEFAULTS.items():
-        if name in (*LOCAL, *turned_off) or saved.get(name) is None or saved[name] is off:
-            saved.pop(name, None)
+    for name in saved.keys() & _options.DEFAULTS:
+        if name in turned_off or saved[name] is None or saved[name] is _options.DEFAULTS[name]:
+            del saved[name]
     merged = {key: value for key, value in live.items() if key not in _PROGRESS}
     merged |= {key: value for key, value in saved.items() if key not in LOCAL}
     _options.drop_those_that_are_off(merged)
@@ -77,35 +81,36 @@ def _merged(rule: Rule, live: Group, saved: Group, turned_off: Collection[str]) 
     return merged
 
 
-def _check_saved_state(contents: Contents, member: Member, given: StateDict, live: Group) -> None:
+def _unknown_settings(group: Group, live: Group) -> list[str]:
+    """Those of a checkpoint that are turned on."""
+    names = (name for name in group.keys() - live.keys() - OPTIONAL_SETTINGS if name[-2:] != "lr")
+    return [name for name in names if isinstance(group[name], int | float) and group[name]]
+
+
+def _check_saved_state(contents: Contents, member: Member, given: StateDict, unknown: str) -> None:
     """Refuses state that has a moment of a setting that we do not know."""
-    if _tables.is_handle(member.param):
-        return
-    spec, group = contents.spec(member), contents.groups[member.group]
-    ours = {*(m.name for m in spec.moments), *_keys.OF_MASTERS, _keys.AVERAGE, _keys.TRAINING_POINT}
-    strangers = (given[key] for key in given if _keys.moment_name(key) not in ours | {"step"})
+    ours = contents.spec(member).moment_names | _BESIDE_MOMENTS
+    strangers = (given[key] for key in given if _keys.moment_name(key) not in ours)
     if any(isinstance(each, Tensor) and each.shape == member.param.shape for each in strangers):
-        for name in group.keys() - live.keys() - OPTIONAL_SETTINGS:
-            if isinstance(group[name], int | float) and group[name] and not name.endswith("lr"):
-                raise _unimplemented(name, group[name], contents.rules[member.group])
+        group, rule = contents.groups[member.group], contents.rules[member.group]
+        raise _unimplemented(unknown, group[unknown], rule)
 
 
 def _check_no_moment_was_left_out(
-    live: Contents, new: Contents, entries: list[tuple[Member, set[str]]]
+    live: Contents, new: Contents, entries: list[tuple[Member, StateDict]]
 ) -> None:
     """A template has room only for the moments that the optimizer's own settings need.
 
     Otherwise a moment may well be missing, as a setting can be turned on in the middle of a run.
     """
-    held = {_keys.moment_name(key) for _, keys in entries for key in keys}
-    for member, keys in entries:
-        if "step" in keys:
-            needed, own = ({m.name for m in each.spec(member).moments} for each in (new, live))
-            if lost := needed - own - held:
-                raise ValueError(
-                    f"load_state_dict: {new.name(member.id)} has taken steps, but has no "
-                    f"{min(lost)}; build the optimizer with the checkpoint's settings"
-                )
+    held = set(map(_keys.moment_name, set().union(*(entry for _, entry in entries))))
+    for member, entry in entries:
+        missing = "step" in entry and new.spec(member).moment_names - held
+        if missing and (lost := missing - live.spec(member).moment_names):
+            raise ValueError(
+                f"load_state_dict: {new.name(member.id)} has taken steps, but has no "
+                f"{min(lost)}; build the optimizer with the checkpoint's settings"
+            )
 
 
 def converted(
@@ -135,25 +140,24 @@ def converted(
             "load_state_dict: torch.distributed.checkpoint has loaded no moments, as the optimizer "
             "had no state to fill; pass it planner=stepwell.checkpoint.LoadPlanner()"
         )
+    unknown = list(map(_unknown_settings, groups, live.groups))
     adoption = Adoption() if parts.adopts_loaded_tensors else None
     keys, states, entries = (key for group in groups for key in group["params"]), {}, []
     for member, key in zip(new.members(), keys, strict=True):
         # torch.distributed.checkpoint stores a parameter's number as a string.
         if entry := rest.pop(key, None) or rest.pop(str(key), None):
             # PyTorch 2.11 fills in {} for a key of the live state that a flattened dict lacks.
-            held = live.state.get(member.param, {})
-            lacking = {k for k, v in entry.items() if isinstance(v, dict) and not v}
-            entry = {
-                k: v
-                for k, v in entry.items()
-                if not (k in lacking and torch.is_tensor(held.get(k)))
-            }
+            if lacking := {k for k, v in entry.items() if isinstance(v, dict) and not v}:
+                held = live.state.get(member.param, {})
+                lacking = {k for k in lacking if torch.is_tensor(held.get(k))}
+            entry = {k: v for k, v in entry.items() if k not in lacking}
             if is_foreign:
                 entry = _bitsandbytes.state_for(live.rules[member.group].name, entry)
             adopted = adoption.of(entry, member.param) if adoption else None
             states[member.param] = new.conformed(member, entry, adopted)
-            _check_saved_state(new, member, entry, live.groups[member.group])
-            entries.append((member, set(entry)))
+            if unknown[member.group] and not _tables.is_handle(member.param):
+                _check_saved_state(new, member, entry, unknown[member.group][0])
+            entries.append((member, entry))
     _check_no_moment_was_left_out(live, new, entries)
     if "loss_scale" in off and "loss_scale" in groups[0]:
         parts.loss_scaling.is_inherited, parts.loss_scaling.is_in_use = True, False
@@ -193,15 +197,16 @@ def portable(contents: Contents, parts: Parts, state_dict: StateDict) -> StateDi
     for saved in saved_groups:
         if isinstance(saved.get("state_dtype"), torch.dtype):  # PyTorch's gathering refuses one.
             saved["state_dtype"] = str(saved["state_dtype"])
-    compact = {_keys.of_moment("momentum_buffer", dtype)[0] for dtype in _keys.COMPACT}
-    keys = (key for group in saved_groups for key in group["params"])
-    for member, key in zip(contents.members(), keys, strict=False):
+    keys = [key for group in saved_groups for key in group["params"]]
+    is_usual = _COMPACT_MOMENTUM.isdisjoint(set().union(*filter(None, map(states.get, keys))))
+    is_usual = is_usual and not any_is_dtensor(contents.params())
+    for member, key in zip(() if is_usual else contents.members(), keys, strict=False):
         if (own := states.get(key)) and is_dtensor(member.param):
             states[key] = _for_any_ranks(own, contents.spec(member))
             for name, value in states[key].items():
                 if is_dtensor(value) and value is not own.get(name):
                     parts.templates.note_copy(value)
-        if own and not compact.isdisjoint(own):  # PyTorch's SGD and Muon would start afresh.
+        if own and not _COMPACT_MOMENTUM.isdisjoint(own):
             states[key] = states[key] | {"momentum_buffer": _state.tripwire(member.param)}
     parts.templates.note(state_dict)
     stepping = parts.guard.stepping_thread

@@ -1,7 +1,7 @@
 """An optimizer is groups, each with a rule, and state. Its parts get them in this form."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping, MutableMapping
+from collections.abc import Iterator, MutableMapping
 from typing import Any, NamedTuple
 
 import torch
@@ -47,6 +47,8 @@ class Member(NamedTuple):
 class Contents:
     """It serves one operation, as anything may replace the groups or the state between two."""
 
+    member = Member  # For bindings/torch/weights.cpp.
+
     def __init__(
         self,
         operation: str,
@@ -58,7 +60,10 @@ class Contents:
         self.operation, self.stepper = operation, stepper
         self.groups, self.rules, self.state = groups, rules, state
         self.names = [rule.native_name(group) for rule, group in zip(rules, groups, strict=True)]
-        self._specs: dict[tuple[int, torch.dtype, int], _native.StateSpec] = {}
+        self._specs: dict[tuple[int, torch.dtype, int], _native.StateForm] = {}
+
+    def params(self) -> list[Tensor]:
+        return [p for group in self.groups for p in group["params"]]
 
     def members(self) -> Iterator[Member]:
         pairs = ((index, p) for index, group in enumerate(self.groups) for p in group["params"])
@@ -80,15 +85,16 @@ class Contents:
     def has_average(self, member: Member) -> bool:
         return self.groups[member.group].get("ema_decay") is not None
 
-    def spec(self, member: Member) -> _native.StateSpec:
+    def spec(self, member: Member) -> _native.StateForm:
         index, dtype, dimensions = key = member.group, member.param.dtype, member.param.dim()
-        if key not in self._specs:
+        if (form := self._specs.get(key)) is None:
             group, name = self.groups[index], self.names[index]
-            self._specs[key] = self.stepper.state_spec(group, name, native_dtype(dtype), dimensions)
-        return self._specs[key]
+            spec = self.stepper.state_spec(group, name, native_dtype(dtype), dimensions)
+            form = self._specs[key] = _native.StateForm(spec)
+        return form
 
     def conformed(
-        self, member: Member, given: Mapping[str, Any], adopted: Mapping[str, Any] | None = None
+        self, member: Member, given: _state.State, adopted: _state.State | None = None
     ) -> _state.State:
         """`given` in the form that the group asks for.
 
@@ -108,7 +114,9 @@ class Contents:
                     "FullyShardedDataParallel can save only fp32 weights with fp32 state; use "
                     "fully_shard, or keep the weights in fp32 and pass it mixed_precision"
                 )
-            own = self.state.get(param, {}) | dict(adopted or {})
-            return _state.conform(given, param, self.spec(member), own)
+            own = self.state.get(param, {}) | (adopted or {}) if given else {}
+            spec = self.spec(member)
+            state = spec.filled(param, given, own)
+            return _state.conform(given, param, spec, own) if state is None else state
         except ValueError as error:
             raise ValueError(f"{self.operation}: {self.name(member.id)}: {error}") from None

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
-from stepwell.optim import _averages, _checkpoint, _masters, _model_weights, _options, _tables
+from stepwell.optim import _averages, _checkpoint, _masters, _model_weights, _options
 from stepwell.optim._base import Optimizer
 from stepwell.optim._driver import ClipRequest, Driver
 from stepwell.optim._keys import AVERAGE, OF_MASTERS
@@ -149,9 +149,8 @@ class Control:
     def in_fp32(self, *, averaged: bool) -> dict[Tensor, Tensor]:
         """By dense parameter, its master or its moving average."""
         contents = self.optimizer._contents("publish")
-        members = (each for each in contents.members() if not _tables.is_handle(each.param))
-        value_of = _averages.average_or_weight if averaged else _masters.checked_value_or_weight
-        return {each.param: value_of(contents, each) for each in members}
+        values = _averages.in_fp32(contents, None, averaged)
+        return {p: values[id(p)] for p in contents.params() if id(p) in values}
 
     def has_state_about_weights(self) -> bool:
         """Whether it has masters or averages, which other weights would not fit."""

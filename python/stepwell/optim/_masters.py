@@ -38,8 +38,8 @@ def value_of(param: Tensor, state: Mapping[str, Any]) -> Tensor:
     still have the values which it belongs to.
     """
     weight = readable("master_weight: the weight", local(param)).detach()
-    result, kind = _state.empty_like(param, _state.wide_dtype(param)), _kind_in(state)
-    master, own = _state.master_in(state, kind, param), local(result)
+    result: Tensor = _native.empty_like(param, _state.wide_dtype(param))
+    master, own = _state.master_in(state, kind := _kind_in(state), param), local(result)
     if master is None or param.is_complex():
         own.copy_(weight)
     elif param.dtype == _WEIGHT_DTYPES[kind]:
@@ -102,10 +102,10 @@ def store(contents: Contents, member: Member, value: Tensor) -> None:
     if key is None:
         local(param).data.copy_(local(value))
         return
-    conformed = dict(state)
+    conformed, is_frozen = dict(state), not param.requires_grad
     if not (state.keys() - _keys.OF_MASTERS and _is_ready(state, spec.master_dtype, param)):
         # All of the state, as PyTorch's checkpoint tools take any that is there to be complete.
-        conformed = contents.conformed(member, {key: None} | state)
+        conformed = contents.conformed(member, {key: None} | state if is_frozen else state)
     exact, own = local(value).to("cpu", torch.float32), (local(param), local(conformed[key]))
     is_direct = param.is_cpu and _native.is_plain_tensor(own[0]) and not exact.is_set_to(own[1])
     weight, master = own if is_direct else (torch.empty_like(exact, dtype=t.dtype) for t in own)

@@ -1,18 +1,17 @@
 """A whole model's weights in fp32, out of its 16-bit weights and their masters, and back in."""
 
-import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import Module
 
-from stepwell import _torch_private
+from stepwell import _native, _torch_private
 from stepwell._model_names import plain_name, some_of
 from stepwell._signals import uninterrupted
 from stepwell._tensors import is_dtensor, local, own_part, placed_like, readable
-from stepwell.optim import _keys, _masters, _tables
+from stepwell.optim import _averages, _keys, _masters, _tables
 from stepwell.optim._contents import Contents, Member
 
 _LOAD = "load_master_state_dict"
@@ -22,45 +21,38 @@ def _is_narrow(value: object) -> bool:
     return isinstance(value, Tensor) and value.dtype in (torch.bfloat16, torch.float16)
 
 
-def _entries(contents: Contents, model: Module) -> tuple[dict[str, Any], dict[int, Member]]:
-    """The model's `state_dict()` with the parameters themselves, and by id() the optimizer's."""
+def _entries(contents: Contents, model: Module) -> tuple[dict[str, Any], set[int]]:
+    """The model's `state_dict()` with the parameters themselves, and the id() of each of ours."""
     call = contents.operation
     if not isinstance(model, Module):
         raise TypeError(f"{call}: the model must be a torch.nn.Module, got {type(model).__name__}")
-    if any(map(_torch_private.is_flattened_by_fsdp, model.parameters())):
+    if _torch_private.has_flattened_parameters(model):
         raise TypeError(
             f"{call}: FullyShardedDataParallel hides which elements a rank has; use fully_shard, "
             "or load the checkpoint into a model that is not wrapped"
         )
     entries = model.state_dict(keep_vars=True)
     entries |= {key: local(entry) for key, entry in entries.items() if _tables.is_handle(entry)}
-    members = {id(m.param): m for m in contents.members() if not _tables.is_handle(m.param)}
-    if members and members.keys().isdisjoint(map(id, entries.values())):
+    own = {id(p) for p in contents.params() if not _tables.is_handle(p)}
+    if own and not (own := own.intersection(map(id, entries.values()))):
         raise ValueError(f"{call}: the model has none of this optimizer's parameters")
-    return entries, members
+    return entries, own
 
 
-def weights_of(
-    contents: Contents, model: Module, value_of: Callable[[Member], Tensor]
-) -> dict[str, Any]:
-    """`model.state_dict()` in fp32, where `value_of` gives the optimizer's own parameters."""
-    entries, members = _entries(contents, model)
-    done: dict[int, Tensor] = {}  # Tied weights stay one tensor.
-    result = copy.copy(entries)
+def weights_of(contents: Contents, model: Module, averaged: bool) -> dict[str, Any]:
+    """`model.state_dict()` in fp32, with the masters or the averages of the optimizer's weights."""
+    entries, own = _entries(contents, model)
+    done = _averages.in_fp32(contents, own, averaged)  # By id(), so tied weights stay one tensor.
     for key, entry in entries.items():
-        if not isinstance(entry, Tensor):
-            continue
         if id(entry) in done:
-            value = done[id(entry)]
-        elif id(entry) in members:
-            value = value_of(members[id(entry)])
-        elif _is_narrow(entry):
+            continue
+        if _is_narrow(entry):
             _refuse_if_trained_elsewhere(contents.operation, key, entry)
-            value = entry.detach().float()
+            done[id(entry)] = entry.detach().float()
         else:  # A table's entry must stay the very tensor that its module marked.
-            value = entry.detach() if isinstance(entry, torch.nn.Parameter) else entry
-        result[key] = done[id(entry)] = value
-    return result
+            done[id(entry)] = entry.detach() if isinstance(entry, torch.nn.Parameter) else entry
+    entries |= {key: done[id(entry)] for key, entry in entries.items()}
+    return entries
 
 
 def _refuse_if_trained_elsewhere(call: str, key: str, entry: Tensor) -> None:
@@ -87,7 +79,7 @@ def _matched(model: Module, entries: dict[str, Any], weights: Mapping[str, Any])
 
 
 def _overflows(value: Tensor, dtype: torch.dtype) -> bool:
-    if value.dtype == torch.float32 and value.layout == torch.strided and value.numel():
+    if value.dtype == torch.float32 and value.numel():
         low, high = value.aminmax()  # One pass settles the usual case.
         if -low.item() <= torch.finfo(dtype).max >= high.item():
             return False
@@ -103,8 +95,8 @@ def _fitted(key: str, value: object, entry: Tensor) -> Tensor:
     if is_dtensor(whole) and not is_dtensor(entry):
         whole = whole.full_tensor()
     if _is_narrow(entry) and not is_dtensor(whole):
-        plain = readable(f"{_LOAD}: {key!r}", whole)
-        if entry.requires_grad and _overflows(plain, entry.dtype):
+        whole = readable(f"{_LOAD}: {key!r}", whole).to_dense()
+        if entry.requires_grad and _overflows(whole, entry.dtype):
             raise ValueError(f"{_LOAD}: {key!r} has a value that is too large for {entry.dtype}")
     if is_dtensor(entry) and not is_dtensor(whole):
         whole = own_part(whole, entry)
@@ -118,10 +110,11 @@ def _checked_values(
     matches = _matched(model, entries, weights)
     values: dict[str, Any] = {}
     tied: dict[int, str] = {}  # By id() of an entry: the first key that has a value for it.
-    for key, own in matches.items():
-        entry, value = entries[own], weights[key]
+    given, targets = [weights[key] for key in matches], [entries[own] for own in matches.values()]
+    fits = _native.surely_fit(given, targets)
+    for (key, own), value, entry, fit in zip(matches.items(), given, targets, fits, strict=True):
         if isinstance(entry, Tensor) and not own.endswith("_extra_state"):
-            value = _fitted(key, value, entry)
+            value = value if fit else _fitted(key, value, entry)
             first = tied.setdefault(id(entry), own)
             if first in values and not torch.allclose(
                 local(values[first]), local(value).to(local(values[first])), 0, 0, equal_nan=True
@@ -140,9 +133,9 @@ def _checked_values(
     return values
 
 
-def _averages_in(state: Mapping[str, Any]) -> list[str]:
+def _averages_in(state: Mapping[str, Any]) -> set[str]:
     """The moving average, and schedule-free's z. FTRL has a `z` too, which is no weight."""
-    return [key for key in (_keys.AVERAGE, *["z"] * ("n" not in state)) if key in state]
+    return state.keys() & ((_keys.AVERAGE,) if "n" in state else (_keys.AVERAGE, "z"))
 
 
 def restart_averages(state: dict[str, Any], value: Tensor) -> None:
@@ -156,25 +149,28 @@ def load(
     contents: Contents, model: Module, weights: Mapping[str, Any], strict: bool, is_resuming: bool
 ) -> None:
     """Averages restart from a weight that changes, unless they have just been loaded themselves."""
-    entries, members = _entries(contents, model)
+    entries, own = _entries(contents, model)
     if not isinstance(weights, Mapping):
         raise TypeError(f"{_LOAD}: the weights must be a state dict, got {type(weights).__name__}")
     values = _checked_values(model, entries, weights, strict)
-    own, restarting = {}, set()
-    for key, value in values.items():
-        if member := members.get(id(entries[key])):
-            own[member.id], state = (member, value), contents.state.get(member.param, {})
-            weight, may_restart = local(member.param), _averages_in(state) and not is_resuming
-            if may_restart and not weight.equal(local(value).to(weight)):
-                restarting.add(member.id)
-        elif _is_narrow(entries[key]) and not _is_narrow(value):
+    of_ours = {id(entries[key]): value for key, value in values.items() if id(entries[key]) in own}
+    rest = {key: value for key, value in values.items() if id(entries[key]) not in own}
+    for key, value in rest.items():
+        if _is_narrow(entries[key]) and not _is_narrow(value):
             _refuse_if_trained_elsewhere(_LOAD, key, entries[key])
+    params = [p for p in contents.params() if id(p) in of_ours]
+    averaged = [] if is_resuming else [p for p in params if _averages_in(contents.state.get(p, {}))]
+    restarting = [p for p in averaged if not local(p).equal(local(of_ours[id(p)]).to(local(p)))]
+
+    def store(_: Contents, member: Member) -> None:
+        _masters.store(contents, member, of_ours[id(member.param)])
 
     def write() -> None:
-        model.load_state_dict(values, strict=False)
-        for member, value in own.values():
-            _masters.store(contents, member, value)
-            if member.id in restarting:
-                restart_averages(contents.state[member.param], value)
+        if to_load := rest if _torch_private.only_copies_on_load(model) else values:
+            model.load_state_dict(to_load, strict=False)
+        torch.autograd.graph.increment_version(params)
+        _native.store_weights(contents, of_ours, store)
+        for param in restarting:
+            restart_averages(contents.state[param], of_ours[id(param)])
 
     uninterrupted(write)

@@ -129,8 +129,8 @@ def if_set(**settings: object) -> Group:
 
 
 def drop_those_that_are_off(group: Group) -> None:
-    for name, off in _OFF.items():
-        if name in group and type(group[name]) is type(off) and group[name] == off:
+    for name in group.keys() & _OFF:
+        if type(group[name]) is type(_OFF[name]) and group[name] == _OFF[name]:
             del group[name]
     if group.get("ema_warmup") and "params" in group:
         group.setdefault(EMA_UPDATES, 0)

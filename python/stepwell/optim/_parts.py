@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from stepwell import _native, _torch_private
 from stepwell.optim._alarms import Alarms, LossScaling
 from stepwell.optim._contents import Contents
@@ -45,8 +47,8 @@ class Parts:
         if self.status.on_device is not None:
             self.status.follow(groups)
             self.stepper.fetch_status(self.status)
-        elif any(p.is_cuda for group in groups for p in group["params"]):  # As inside backward.
-            _torch_private.wait_for_gpus()
+        elif torch.cuda.is_initialized() and any(p.is_cuda for g in groups for p in g["params"]):
+            _torch_private.wait_for_gpus()  # Steps inside backward keep no status there.
             self.stepper.raise_gpu_fault()
 
     def put_numbers_into(self, state_dict: dict[str, Any], groups: list[Group]) -> None:

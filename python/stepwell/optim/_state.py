@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from stepwell import _native
-from stepwell._native import DType, MomentSpec, StateSpec
+from stepwell._native import DType, MomentSpec, StateSpec, empty_like, is_own
 from stepwell._tensors import is_dtensor, local, own_part, placed_like, readable
 from stepwell.optim import _keys
 from stepwell.optim._options import native_dtype
@@ -18,7 +18,6 @@ from stepwell.optim._options import native_dtype
 State = dict[str, Any]
 
 _FLOAT32_COUNTS_TO = 2**24
-_HUGE_PAGE = 2**21
 _promoted = functools.cache(torch.promote_types)
 
 
@@ -104,27 +103,6 @@ def _local_values(key: str, value: object, param: Tensor) -> Tensor:
     return own if is_ready else own.to_dense().to(device)
 
 
-def empty_like(param: Tensor, dtype: DType) -> Tensor:
-    layout = torch.contiguous_format if dtype is DType.int8 else torch.preserve_format
-    tensor = torch.empty_like(param, dtype=torch_dtype(dtype), memory_format=layout)
-    if type(own := local(tensor)) is Tensor and own.nbytes >= _HUGE_PAGE and own.is_cpu:
-        _native.prefer_huge_pages(own.data_ptr(), own.nbytes)
-    return tensor
-
-
-def _is_own(values: Tensor | None, own: object, dtype: torch.dtype) -> bool:
-    """Whether `values` is the very tensor that the parameter has, which then needs no copy."""
-    if values is None or not isinstance(own, Tensor):
-        return False
-    own = local(own)
-    return (
-        values.dtype == own.dtype == dtype
-        and values.device == own.device
-        and _native.is_plain_tensor(own)
-        and (values is own or values.is_set_to(own))
-    )
-
-
 def _take_moment(state: State, name: str, param: Tensor) -> Moment | None:
     """Removes a moment from `state`, in whichever encoding it has."""
     found = None
@@ -190,8 +168,8 @@ def _moment(spec: MomentSpec, given: Moment | None, param: Tensor, own: Mapping[
     values_key, scales_key = _keys.of_moment(spec.name, spec.dtype)
     if (
         given
-        and _is_own(given.values, own.get(values_key), torch_dtype(spec.dtype))
-        and (not scales_key or _is_own(given.scales, own.get(scales_key), torch.float32))
+        and is_own(given.values, own.get(values_key), spec.dtype)
+        and (not scales_key or is_own(given.scales, own.get(scales_key), DType.float32))
     ):
         return {key: own[key] for key in (values_key, scales_key) if key}
     if given or spec.initial:
@@ -240,7 +218,7 @@ def wide_dtype(param: Tensor) -> DType:
 
 
 def _kept_or_copied(values: Tensor, own: Any, param: Tensor, dtype: DType) -> Any:
-    if _is_own(values, own, torch_dtype(dtype)):
+    if is_own(values, own, dtype):
         return own
     copy = empty_like(param, dtype)
     local(copy).copy_(values)
@@ -252,7 +230,7 @@ def _step(count: Any, own: Any, param: Tensor) -> Any:
     longer can, so there it is float64 from the start."""
     number = float(readable("step", local(count)) if isinstance(count, Tensor) else count)
     dtype = torch.float32 if number < _FLOAT32_COUNTS_TO and not param.is_cuda else torch.float64
-    if count is own and _is_own(count, own, dtype) and count.device == param.device:
+    if count is own and is_own(count, own, native_dtype(dtype)) and count.device == param.device:
         return own
     return torch.full((), number, dtype=dtype, device=param.device)
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stepwell import _native
 from stepwell._tensors import local
 from stepwell._torch_private import is_flattened_by_fsdp, version_of
 from stepwell.optim import _keys, _state, _tables
@@ -48,7 +49,7 @@ def make_state(contents: Contents) -> None:
         if member.param.requires_grad:
             state = contents.conformed(member, {})
             if contents.has_average(member) and not _tables.is_handle(member.param):
-                wide = _state.empty_like(member.param, _state.wide_dtype(member.param))
+                wide = _native.empty_like(member.param, _state.wide_dtype(member.param))
                 state[_keys.AVERAGE] = wide.fill_(torch.nan)
             states |= {member.param: state} if state else {}
     contents.state.update(states)

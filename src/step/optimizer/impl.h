@@ -74,9 +74,6 @@ struct OwnGroup {
   checkpoint::Fields other_keys;
 };
 
-/// Reads a tensor of one int64. It waits for a GPU.
-std::int64_t read_integer(const Call& call, const TensorView& tensor, const Context& context);
-
 }  // namespace stepping
 
 struct Optimizer::Impl {

@@ -76,14 +76,6 @@ std::span<double> OwnGroup::numbers() {
   return stored_numbers;
 }
 
-std::int64_t read_integer(const Call& call, const TensorView& tensor, const Context& context) {
-  if (!on_gpu(tensor)) return read_as<std::int64_t>(tensor.data());
-  std::int64_t value = 0;
-  cuda::runtime().download(queue_of(call, context, tensor.device().index), &value, tensor.data(),
-                           sizeof value);
-  return value;
-}
-
 }  // namespace stepping
 
 void Optimizer::Impl::move_status_to(Device device) {

@@ -176,6 +176,90 @@ def test_masters_are_loaded_into_the_tensors_that_a_graph_may_hold():
     assert all(optimizer.state[model.weight][key] is tensor for key, tensor in held.items())
 
 
+def many_weights(dtype):
+    """Enough for several threads, with tails, an empty tensor, and two that are not row-major."""
+    shapes = [(), (0, 3), (63,), (4097,), (300, 1001), (65, 64), (5,), (70_001,)]
+    weights = [torch.randn(shape).to(dtype) for shape in shapes]
+    weights += [torch.randn(90, 70).to(dtype).T, torch.randn(40, 300).to(dtype)[:, ::2]]
+    model = torch.nn.ParameterList(weights)
+    optimizer = optim.AdamW(model.parameters(), ema_decay=0.5)
+    train(optimizer, 1)
+    return model, optimizer
+
+
+@pytest.fixture(params=[1, 3])
+def threads(request):
+    stepwell.set_num_threads(request.param)
+    yield
+    stepwell.set_num_threads(0)
+
+
+@NARROW
+@pytest.mark.usefixtures("threads")
+def test_threads_share_many_weights_without_a_gap(dtype):
+    model, optimizer = many_weights(dtype)
+    values = {key: torch.randn(p.shape) for key, p in model.named_parameters()}
+    optimizer.load_master_state_dict(model, values)
+    assert_same(dict(optimizer.master_state_dict(model)), values)
+    assert_same(dict(optimizer.ema_state_dict(model)), values)
+    for key, p in model.named_parameters():
+        torch.testing.assert_close(p.detach().float(), values[key], rtol=2**-8, atol=2**-25)
+        assert_same(optimizer.master_weight(p), values[key])  # It checks the checksum on its own.
+
+
+@pytest.mark.parametrize("index", [0, 3, 4, 7, 8, 9])
+@pytest.mark.usefixtures("threads")
+def test_one_bad_element_among_many_weights_is_found(index):
+    model, optimizer = many_weights(torch.bfloat16)
+    last, values = (-1,) * model[index].dim(), optimizer.master_state_dict(model)
+    before = snapshot(optimizer)
+    values[str(index)][last] = -3.4e38
+    with pytest.raises(ValueError, match=f"'{index}' has a value that is too large"):
+        optimizer.load_master_state_dict(model, values)
+    assert_same(snapshot(optimizer), before)
+    model[index].data[last] += 8
+    with pytest.raises(RuntimeError, match=f"parameter {index} has been overwritten"):
+        optimizer.master_state_dict(model)
+
+
+def test_a_master_may_be_loaded_from_itself():
+    model, optimizer = trained_in(torch.float16)
+    own = {key: optimizer.state[p]["master_weight"].add_(1) for key, p in model.named_parameters()}
+    expected = copy.deepcopy(own)
+    optimizer.load_master_state_dict(model, own)
+    assert_same(dict(optimizer.master_state_dict(model)), expected)
+
+
+def test_a_load_of_masters_reaches_autograd_and_the_hooks():
+    model, optimizer = trained_in(torch.bfloat16)
+    loss = model(torch.ones(40, dtype=torch.bfloat16, requires_grad=True)).sum()
+    optimizer.load_master_state_dict(model, torch.nn.Linear(40, 5).state_dict())
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+    seen = []
+    model.register_load_state_dict_post_hook(lambda m, _: seen.append(m.bias.tolist()))
+    optimizer.load_master_state_dict(model, {"weight": torch.ones(5, 40), "bias": torch.ones(5)})
+    assert seen == [[1.0] * 5]
+
+
+@pytest.mark.parametrize("state_dtype", [None, "bfloat16", "int8"])
+def test_state_of_the_same_form_is_loaded_as_an_exact_copy(state_dtype):
+    def build():
+        model = many_weights(torch.bfloat16)[0]
+        return optim.AdamW(model.parameters(), state_dtype=state_dtype, ema_decay=0.5)
+
+    source, target = build(), build()
+    train(source, 2)
+    saved = source.state_dict()
+    for state in saved["state"].values():
+        state["ema"].requires_grad_()
+    target.load_state_dict(saved)
+    loaded, expected = target.state_dict()["state"], copy.deepcopy(saved["state"])
+    assert not any(t.requires_grad for state in loaded.values() for t in state.values())
+    train(source, 1)
+    assert_same(loaded, expected)
+
+
 def test_a_table_passes_through_beside_combined_rules():
     def build():
         model = torch.nn.Sequential(stepwell.nn.Embedding(4), torch.nn.Linear(4, 1)).bfloat16()
