@@ -342,9 +342,9 @@ class Optimizer(_Torch):
         state = dict(state)
         if "_process_group" in state or not hasattr(self, "_parts"):
             self._unpickle(state)
+        elif "state" in state and "param_groups" in state:
+            load_in_place(self, state, CARRIED, self._parts.is_captured)
         parts = self._parts
-        if parts.is_captured and "state" in state:
-            load_in_place(self, state, spared=CARRIED)
         defaults = dict(state.get("defaults") or self.defaults)
         _Torch.__setstate__(self, state)
         if "differentiable" not in defaults:  # PyTorch has added it.

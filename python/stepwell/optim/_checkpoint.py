@@ -14,6 +14,7 @@ from stepwell._tensors import any_is_dtensor, is_dtensor
 from stepwell.optim import _bitsandbytes, _keys, _options, _state, _tables
 from stepwell.optim._adoption import Adoption
 from stepwell.optim._contents import Contents, Member, Rule
+from stepwell.optim._graphs import replace_gpu_settings
 from stepwell.optim._in_backward import SQUARES
 from stepwell.optim._options import Group
 from stepwell.optim._parts import Parts
@@ -190,10 +191,17 @@ def _for_any_ranks(state: Mapping[str, Any], spec: StateSpec) -> _state.State:
     return result
 
 
+def copy_gpu_settings(groups: list[Group]) -> None:
+    """For groups that must keep their values, as a load writes to the optimizer's own tensors."""
+    for group in groups if torch.cuda.is_initialized() else ():
+        replace_gpu_settings(group, group, CARRIED, lambda _, own, __: own.detach().clone())
+
+
 def portable(contents: Contents, parts: Parts, state_dict: StateDict) -> StateDict:
     """Completes what PyTorch's `state_dict()` has made."""
     parts.put_numbers_into(state_dict, contents.groups)
     saved_groups, states = state_dict.get("param_groups", ()), state_dict.get("state", {})
+    copy_gpu_settings(saved_groups)
     for saved in saved_groups:
         if isinstance(saved.get("state_dtype"), torch.dtype):  # PyTorch's gathering refuses one.
             saved["state_dtype"] = str(saved["state_dtype"])

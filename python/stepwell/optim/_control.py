@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from stepwell.optim import _averages, _checkpoint, _masters, _model_weights, _options
@@ -176,11 +177,9 @@ class Control:
         state, groups = optimizer.state, optimizer.param_groups
         if parts.is_captured:  # The load will write to these tensors.
             state = defaultdict(dict, {p: _checkpoint.copied(own) for p, own in state.items()})
-            groups = [
-                g | _checkpoint.copied({k: g[k] for k in g.keys() - {"params"}}) for g in groups
-            ]
-        elif parts.status.on_device is not None:
+        if torch.cuda.is_initialized():
             groups = [dict(group) for group in groups]
+            _checkpoint.copy_gpu_settings(groups)
         before = {"state": state, "param_groups": groups}
         parts.put_numbers_into(before, optimizer.param_groups)
         try:

@@ -1,14 +1,16 @@
-"""Keeps CUDA graphs valid. A replay runs no Python, and uses the addresses that it has captured."""
+"""Keeps tensors on GPUs in their place through a load, where others hold them.
 
-from collections.abc import Iterator, Mapping
+A CUDA graph replays with the addresses that it has captured, and the user fills a setting's tensor.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from stepwell._tensors import local
-
-_Holder = dict[str, Any]  # A group, or the state of one parameter.
+from stepwell.optim._options import Group
 
 
 def is_capturing() -> bool:
@@ -23,27 +25,36 @@ def refuse_capture(param: Tensor) -> None:
         )
 
 
-def _on_gpu(holder: Mapping[str, Any]) -> dict[str, Tensor]:
-    return {key: v for key, v in holder.items() if isinstance(v, Tensor) and local(v).is_cuda}
+def _is_on_gpu(value: object) -> bool:
+    return isinstance(value, Tensor) and local(value).is_cuda
 
 
-def _fits(new: object, old: Tensor) -> bool:
-    return isinstance(new, Tensor) and (new.dtype, new.shape) == (old.dtype, old.shape)
+def replace_gpu_settings(
+    own: Group, group: Group, spared: tuple[str, ...], by: Callable[[str, Tensor, Any], object]
+) -> None:
+    """Where `own` has a number on a GPU, `group` gets `by(key, that tensor, its own value)`."""
+
+    def replaced(key: str, old: Any, new: Any) -> object:
+        if type(old) in (tuple, list) and type(new) in (tuple, list) and len(old) == len(new):
+            return type(new)(replaced(key, *pair) for pair in zip(old, new, strict=True))
+        return by(key, old, new) if _is_on_gpu(old) and old.numel() == 1 else new
+
+    if torch.cuda.is_initialized():
+        for key in (own.keys() & group).difference(spared, ("params", "param_names")):
+            group[key] = replaced(key, own[key], group[key])
 
 
-def _captured_tensors(
-    optimizer: torch.optim.Optimizer, loaded: Mapping[str, Any], spared: tuple[str, ...]
-) -> Iterator[tuple[_Holder, str, Tensor]]:
+def _captured_state(
+    optimizer: torch.optim.Optimizer, loaded: Mapping[Tensor, Any]
+) -> Iterator[tuple[dict[str, Any], str, Tensor]]:
     """Each tensor that a graph may use, after the place in `loaded` that has its new value."""
-    for own, group in zip(optimizer.param_groups, loaded["param_groups"], strict=True):
-        for key, old in _on_gpu(own).items():
-            if key in group and key not in spared:
-                yield group, key, old
-    params = (p for group in optimizer.param_groups for p in group["params"])
-    for number, param in enumerate(params):
-        state = loaded["state"].get(param, {})
-        for key, old in _on_gpu(optimizer.state.get(param, {})).items():
-            if not _fits(state.get(key), old):
+    for number, param in enumerate(p for group in optimizer.param_groups for p in group["params"]):
+        state = loaded.get(param, {})
+        for key, old in optimizer.state.get(param, {}).items():
+            if not _is_on_gpu(old):
+                continue
+            new = state.get(key)
+            if not isinstance(new, Tensor) or (new.dtype, new.shape) != (old.dtype, old.shape):
                 raise ValueError(
                     f"load_state_dict: a CUDA graph has captured the {key} of parameter {number}, "
                     "and the checkpoint has none like it; load before the capture, or into a new "
@@ -54,23 +65,31 @@ def _captured_tensors(
 
 @torch.no_grad()
 def load_in_place(
-    optimizer: torch.optim.Optimizer, loaded: Mapping[str, Any], spared: tuple[str, ...]
+    optimizer: torch.optim.Optimizer,
+    loaded: Mapping[str, Any],
+    spared: tuple[str, ...],
+    is_captured: bool,
 ) -> None:
-    """Copies the state and the settings of `loaded` into the optimizer's tensors on GPUs.
-
-    `loaded` then holds those tensors. The groups' keys in `spared` are left as they are.
+    """Copies the settings of `loaded`, and its state if `is_captured`, into the optimizer's tensors
+    on GPUs. `loaded` then holds those tensors. The groups' keys in `spared` are left as they are.
     """
-    copies = list(_captured_tensors(optimizer, loaded, spared))
-    rates: dict[int, float] = {}  # By id() of a setting's tensor, which groups may share.
-    for holder, key, old in copies:
-        if "params" in holder and rates.setdefault(id(old), new := float(holder[key])) != new:
+    settings: dict[Tensor, Tensor] = {}  # The new value of each. Groups may share one.
+
+    def keep(key: str, old: Tensor, new: Any) -> Tensor | None:
+        if new is None:
+            return None
+        value = torch.full((), float(new), dtype=old.dtype, device="cpu")
+        if not settings.setdefault(old, value).allclose(value, 0, 0, equal_nan=True):
             raise ValueError(
-                f"load_state_dict: a CUDA graph has captured one tensor as the {key} of several "
-                "groups, and the checkpoint has different values for them; load before the capture"
+                f"load_state_dict: one tensor is the {key} of several groups, and the checkpoint "
+                "has different values for them; give each group a tensor of its own"
             )
-    for holder, key, old in copies:
-        if "params" in holder:
-            old.fill_(rates[id(old)])
-        else:
-            local(old).copy_(local(holder[key]))
-        holder[key] = old
+        return old
+
+    for own, group in zip(optimizer.param_groups, loaded["param_groups"], strict=False):
+        replace_gpu_settings(own, group, spared, keep)
+    for state, key, old in list(_captured_state(optimizer, loaded["state"]) if is_captured else ()):
+        local(old).copy_(local(state[key]))
+        state[key] = old
+    for old, value in settings.items():
+        old.fill_(value.item())
