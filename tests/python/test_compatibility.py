@@ -102,8 +102,7 @@ def test_the_docs_name_all_that_is_public():
 
 def module_table():
     module = nn.Embedding(2)
-    with pytest.warns(UserWarning, match="replaces this one's"):
-        module.load_state_dict(torch.load(PINNED / "module.pt"))
+    module.load_state_dict(torch.load(PINNED / "module.pt"))
     return module.table
 
 

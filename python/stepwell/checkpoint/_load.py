@@ -15,10 +15,11 @@ from stepwell import _native, table
 from stepwell._table_arguments import row_type
 from stepwell.checkpoint import _blocks
 from stepwell.checkpoint._manifest import no_checkpoint
-from stepwell.checkpoint._match import Match, skip_matching
+from stepwell.checkpoint._match import Match
 from stepwell.checkpoint._model import LiveModel
 from stepwell.checkpoint._operation import Operation
 from stepwell.checkpoint._optimizers import Optimizers, live_optimizers
+from stepwell.checkpoint._skip import skip_matching
 from stepwell.checkpoint._values import DTYPES, Encoded, MalformedError, decode
 
 _CALL = "checkpoint.load"
@@ -131,7 +132,6 @@ class _Load:
             dtype = row_type(live.rows.dtype)
             progress = operation.stage(table_bytes // ranks // len(places))
             self._tables.append(self._reader.read_table(place, dtype, shard, shards, progress))
-        self._model.warn_of_replaced_settings(self._tables)
         operation.report(1)
 
     def _decode(self, encoded: Encoded, like: Tensor | None, rank: int | None = None) -> Any:

@@ -101,12 +101,6 @@ class LiveModel:
                     self.snapshots.append(name)
         self.tables = list(by_identity.values())
 
-    def warn_of_replaced_settings(self, tables: list[_native.Table]) -> None:
-        """Takes a table for each of `self.tables`."""
-        for table, native in zip(self.tables, tables, strict=True):
-            module, name = table.uses[0]
-            module._warn_if_replaced({name: Table._wrap(native)}, from_state_dict=True)
-
     def check_features(self, values: dict[str, Any]) -> None:
         """Refuses a collection that was saved with its features in another order."""
         for name, module in self._entries.items():

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from stepwell._chosen import Chosen
 from stepwell._rows import Rows
 from stepwell.nn import _settings
 from stepwell.nn._feature import Feature, as_features, chosen, column_of, split
@@ -82,7 +83,7 @@ class EmbeddingBagCollection(TableModule):
                     raise type(error)(f"feature {name!r}: {error}") from None
         super().__init__(tables, local, [columns[name].lr_scale for name in tables])
         self._inputs = FeatureInputs(columns, list(tables))
-        self._seeded = {name for name in tables if "seed" in given[name]._options}
+        self._link.chosen = {name: Chosen(tables[name], given[name]._options) for name in tables}
 
     def __setattr__(self, name: str, value: Any) -> None:
         if "_link" in self.__dict__:
@@ -144,9 +145,6 @@ class EmbeddingBagCollection(TableModule):
                 rows += f", lr_scale={column.lr_scale}" if column.lr_scale != 1 else ""
             lines.append(f"{name!r}: {column.dim}, {column.mode}, {rows}")
         return "\n".join(lines)
-
-    def _has_own_seed(self, name: str) -> bool:
-        return name in self._seeded
 
     def _features_of(self, name: str) -> dict[str, int]:
         columns = enumerate(self._inputs.columns.items())

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from stepwell import _native
+from stepwell._chosen import Chosen
 from stepwell._process_groups import has_several_ranks
 from stepwell._rows import Records, Rows
 from stepwell._table_sets import TableSets
@@ -39,6 +40,7 @@ class Link:
         self._lacks_rows = False  # Whether a recorded pass in eval() had ids without a row.
         self.take_tables(tables if isinstance(tables, dict) else {"": tables})
         self.local = local
+        self.chosen: dict[str, Chosen] = {}  # By table. A copy has no constructor, and so none.
         self.steps_begun = 0
         self.optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()  # Of ours.
         # The process whose rows these are, as far as a handle in shared memory is concerned.
@@ -117,6 +119,8 @@ class Link:
                 "ids; call train() on the table's module, or freeze it with requires_grad_(False)"
             )
         if not self._has_stepped:
+            for name, chosen in self.chosen.items():
+                chosen.check(self.tables[name], f"{name!r} " if name else "")
             for table in self.tables.values():
                 table._trained_through = weakref.ref(self.table_sets)
             self._has_stepped = True

@@ -1,7 +1,6 @@
 """What all table modules share: owning tables, saving and copying them, and reading rows."""
 
 import os
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -64,10 +63,6 @@ class TableModule(torch.nn.Module):
         self._link = Link(tables, local, lr_scales)
         adopt(self.handle, self._link)
 
-    def _has_own_seed(self, name: str) -> bool:
-        """Whether the user chose this table's seed."""
-        raise NotImplementedError
-
     def _features_of(self, name: str) -> dict[str, int]:
         """The features that read this table, each with its place among the module's."""
         return {}
@@ -101,22 +96,17 @@ class TableModule(torch.nn.Module):
         merged = {**held, **tables}
         if len(set(map(id, merged.values()))) < len(held):
             raise ValueError("one table cannot have two names; share it with Feature(table=...)")
-        self._warn_if_replaced(tables, from_state_dict=False)
+        for name in tables.keys() & self._link.chosen:
+            self._link.chosen[name].note_replacement(held[name], tables[name])
         self._link.take_tables(merged)
 
     def _take_loaded(self, natives: dict[str, _native.Table]) -> None:
         """Gives the tables with these names other rows. The `Table` objects stay the same."""
         for name, native in natives.items():
+            if chosen := self._link.chosen.get(name):
+                chosen.note_replacement(self._link.tables[name], Table._wrap(native))
             self._link.tables[name]._native = native
         self._link.take_tables(self._link.tables)
-
-    def _warn_if_replaced(self, tables: Mapping[str, Rows], *, from_state_dict: bool) -> None:
-        for name, new in tables.items():
-            old, seeded = self._link.tables[name], self._has_own_seed(name)
-            if not (old._is_read_only or new._is_read_only):  # A Snapshot has no settings.
-                _settings.warn_if_replaced(
-                    name, old, new, seed_was_given=seeded, from_state_dict=from_state_dict
-                )
 
     def get_extra_state(self) -> Any:
         """Copies the rows, their optimizer state and the settings into one uint8 tensor."""
@@ -156,24 +146,15 @@ class TableModule(torch.nn.Module):
                         f"the saved {_settings.table_named(name)} has dim {loaded[name].dim}, and "
                         f"this one {table.dim}"
                     )
-            elif table._is_read_only:
-                continue
-            elif table._is_shared:
-                warnings.warn(
-                    f"load_state_dict() leaves the rows of a {type(table).__name__} as they are; "
-                    "they need a load() of their own",
-                    stacklevel=1,
-                )
-            else:
-                place = f"tables[{name!r}]" if name else "table"
+            elif not table._is_read_only:
+                place = f"module.tables[{name!r}]" if name else "module.table"
                 raise ValueError(
                     f"this state has no rows, as its {_settings.table_named(name)} was sharded or "
-                    f"remote, or a Snapshot. To serve, first set module.{place} to a Snapshot. If "
+                    f"remote, or a Snapshot. To serve, first set {place} to a Snapshot. If "
                     "torch.distributed.checkpoint saved it, give its load() "
                     "planner=stepwell.checkpoint.LoadPlanner(). Otherwise remove its two keys, "
-                    f"load with strict=False, and set module.{place} = stepwell.Table.load(...)"
+                    f"load with strict=False, and set {place} to a table from load()"
                 )
-        self._warn_if_replaced(loaded, from_state_dict=True)
         self._take_loaded({name: table._native for name, table in loaded.items()})
 
     # PyTorch copies, converts and loads the handle as it would any parameter.

@@ -8,6 +8,7 @@ import numpy as np
 from typing_extensions import Unpack
 
 from stepwell import _native
+from stepwell._chosen import Chosen
 from stepwell._rows import Rows
 from stepwell._table_arguments import ModuleOptions, as_keys
 from stepwell.nn import _settings
@@ -39,8 +40,6 @@ def without_vocabulary(init: _Init) -> _Init:
 class OneTableModule(TableModule):
     """A module with one table, `table`, and an id that stands for none, `padding_idx`."""
 
-    _seed_was_given = False
-
     @without_vocabulary
     def __init__(
         self,
@@ -51,7 +50,7 @@ class OneTableModule(TableModule):
         **options: Unpack[ModuleOptions],
     ) -> None:
         super().__init__({"": new_table(dim, options)}, local)
-        self._seed_was_given = "seed" in options
+        self._link.chosen = {"": Chosen(self.table, options)}
         self.padding_idx = padding_idx
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -87,9 +86,6 @@ class OneTableModule(TableModule):
 
     def _layout(self, mean: bool = False) -> _native.Layout:
         return _layout(self._link.table_sets.dims[0], mean, self.padding_idx)
-
-    def _has_own_seed(self, name: str) -> bool:
-        return self._seed_was_given
 
     def _join_saved(self, saved: dict[str, Bytes]) -> Bytes:
         return saved.get("", np.empty(0, np.uint8))

@@ -1,10 +1,8 @@
 """Keeps a setting that the user gives a table module from having no effect, unnoticed."""
 
-import warnings
 from typing import Any
 
 from stepwell._rows import LIMITS, Rows
-from stepwell.table import Table
 
 # What to do instead of assigning to these attributes of a module.
 _ADVICE = {
@@ -45,27 +43,3 @@ def refuse_if_ignored_by_collection(name: str) -> None:
 def table_named(name: str) -> str:
     """How a message refers to one of a module's tables."""
     return f"table {name!r}" if name else "table"
-
-
-def warn_if_replaced(
-    table: str, old: Rows, new: Rows, *, seed_was_given: bool, from_state_dict: bool
-) -> None:
-    """For a table that takes the place of another, and brings its own settings.
-
-    A default may be replaced in silence, except by a `state_dict()` that brings other limits:
-    nobody expects loading weights to change how a model trains.
-    """
-    before, after, defaults = old._settings(), new._settings(), Table(1)._settings()
-    chosen = {name for name in (*LIMITS, "init", "dtype") if before[name] != defaults[name]}
-    chosen.update(LIMITS if from_state_dict else (), ["seed"] if seed_was_given else ())
-    for name in sorted(chosen):
-        if before[name] != after[name]:
-            source = "saved" if from_state_dict else "assigned"
-            member = f"tables[{table!r}]" if table else "table"
-            advice = f"; to change it, call module.{member}.configure({name}=...)"
-            warnings.warn(
-                f"the {source} table's {name}={after[name]} replaces this one's {before[name]}"
-                + (f", in {table_named(table)}" if table else "")
-                + (advice if name in LIMITS else ""),
-                stacklevel=1,
-            )

@@ -39,6 +39,7 @@ class _SavedTable(paddle.Tensor):
         loaded = table._deserialize(np.ascontiguousarray(value))
         if loaded.dim() != table.dim:
             raise ValueError(f"the saved rows have a dim of {loaded.dim()}, not {table.dim}")
+        self._link.chosen.note_replacement(table, Table._wrap(loaded))
         table._native = loaded
         self._link.mark()
 
@@ -76,7 +77,7 @@ class Embedding(paddle.nn.Layer):
         self.local = local
         zero = paddle.nn.initializer.Constant(0)
         self.handle = self.create_parameter([1], default_initializer=zero)
-        self._link = Link(table, self.handle)
+        self._link = Link(table, self.handle, options)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
@@ -93,6 +94,7 @@ class Embedding(paddle.nn.Layer):
         if not isinstance(table, Table) or table.dim != self.table.dim:
             raise ValueError(f"table must be a Table with a dim of {self.table.dim}, got {table!r}")
         self.handle.clear_gradient(False)
+        self._link.chosen.note_replacement(self.table, table)
         self._link.table = table
 
     def forward(self, x: Any) -> Any:

@@ -9,12 +9,14 @@ handles, which would miss the rows, is noticed.
 
 import itertools
 import math
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 import paddle
 
 from stepwell import _native
+from stepwell._chosen import Chosen
 from stepwell._rows import Floats
 from stepwell.table import Table
 
@@ -32,8 +34,8 @@ def _value_of(tensor: Any) -> float:
 class Link:
     """A table, its handle, and the gradients that wait for the next step."""
 
-    def __init__(self, table: Table, handle: Any) -> None:
-        self.table, self._handle = table, handle
+    def __init__(self, table: Table, handle: Any, options: Collection[str] = ()) -> None:
+        self.table, self._handle, self.chosen = table, handle, Chosen(table, options)
         self._records: list[tuple[_native.ForwardPass, Floats]] = []
         self._is_hooked = self._lacks_rows = self._was_in_a_loss = False
         setattr(handle, LINK, self)
@@ -90,6 +92,7 @@ class Link:
         factor = _value_of(handle_grad) / _STAND_IN
         if factor == 0 or not self._records:
             return None
+        self.chosen.check(self.table, "step: an Embedding ")
         if self._lacks_rows:
             raise ValueError(
                 "step: an Embedding has gradients from eval() for ids that have no row, and only "

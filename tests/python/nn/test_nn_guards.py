@@ -171,19 +171,31 @@ def test_pytorch_still_tells_whether_memory_is_shared():
     assert _torch_private.shares_memory(tensor[:1])
 
 
+def test_configure_decides_between_a_saved_option_and_the_constructors():
+    def step():
+        optimizer.zero_grad()
+        limited(torch.tensor([[7]])).sum().backward()
+        optimizer.step()
+
+    limited = nn.EmbeddingBagCollection({"id": nn.Feature(1, max_rows=100, seed=1)})
+    optimizer = optim.SGD(limited.parameters())
+    saved = nn.EmbeddingBagCollection({"id": 1}).state_dict()
+    for _ in range(2):
+        limited.load_state_dict(saved)
+        with pytest.raises(ValueError, match=r"'id' was built with .* configure\(max_rows=100\)"):
+            step()
+    limited.tables["id"].configure(max_rows=200)
+    step()
+    limited.load_state_dict(saved)  # The run goes back to before its call of configure().
+    step()
+    assert "max_rows=None" in repr(limited.tables["id"])
+
+
 def test_tied_handles_are_refused():
     first, second = nn.Embedding(1), nn.Embedding(1)
     second.handle = first.handle
     with pytest.raises(RuntimeError, match="share one handle"):
         second(IDS)
-
-
-def test_loading_other_options_warns():
-    with pytest.warns(UserWarning, match="max_rows=None replaces this one's 100"):
-        nn.Embedding(1, max_rows=100).load_state_dict(nn.Embedding(1).state_dict())
-    limited = nn.EmbeddingBagCollection({"id": nn.Feature(1, max_rows=100)})
-    with pytest.warns(UserWarning, match=r"call module.tables\['id'\].configure"):
-        limited.load_state_dict(nn.EmbeddingBagCollection({"id": 1}).state_dict())
 
 
 @pytest.mark.parametrize("kind", [nn.Embedding, nn.EmbeddingBag])

@@ -17,7 +17,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.flop_counter import FlopCounterMode
 
 from helpers import contents
-from stepwell import Table, init, nn, optim
+from stepwell import Table, checkpoint, init, nn, optim
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning:stepwell", "error:assigning to")
 
@@ -186,16 +186,29 @@ def test_a_modules_own_settings_can_be_assigned():
 
 @pytest.mark.parametrize(
     "setting",
-    [{"max_rows": 9}, {"min_count": 2}, {"seed": 5}, {"init": init.Constant(1)}],
+    [{"max_rows": 9}, {"min_count": 2}, {"init": init.Constant(1)}],
     ids=lambda setting: next(iter(setting)),
 )
-def test_a_table_that_overrides_a_chosen_setting_warns(setting):
-    words = f"table's {next(iter(setting))}=.* replaces this one's"
-    with pytest.warns(UserWarning, match=words):
-        nn.Embedding(1, **setting).table = Table(1)
-    with pytest.warns(UserWarning, match=words):
-        nn.Embedding(1, **setting).load_state_dict(nn.Embedding(1).state_dict())
-    nn.Embedding(1).table = nn.Embedding(1, **setting).table = Table(1, **setting)
+def test_no_step_is_taken_without_an_option_of_the_constructor(setting, tmp_path):
+    def step(module):
+        module(torch.tensor([7, 7])).sum().backward()
+        optim.SGD(module.parameters(), lr=1).step()
+
+    other = nn.Embedding(1)
+    other.table.assign([7], [[2.0]])
+    checkpoint.save(tmp_path, other, None)
+    for replace in (
+        lambda module: module.load_state_dict(other.state_dict()),
+        lambda module: checkpoint.load(tmp_path, module, None),
+        lambda module: setattr(module, "table", other.table),
+    ):
+        replace(module := nn.Embedding(1, **setting))
+        with pytest.raises(ValueError, match=f"built with {next(iter(setting))}="):
+            step(module)
+        assert module.table.lookup([7]) == 2
+    for module in (nn.Embedding(1), nn.Embedding(1, seed=5, **setting)):
+        module.table = Table(1, **setting)
+        step(module)
 
 
 def under_fake_mode(module):

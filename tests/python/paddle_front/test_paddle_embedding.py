@@ -217,3 +217,15 @@ def test_gradients_from_eval_for_ids_without_a_row_are_refused():
     layer(paddle.to_tensor([5])).sum().backward()
     with pytest.raises(ValueError, match="ids that have no row"):
         ours.SGD(parameters=layer.parameters()).step()
+
+
+@pytest.mark.parametrize("is_loaded", [False, True])
+def test_no_step_is_taken_without_an_option_of_the_constructor(is_loaded):
+    layer, other = ours.Embedding(1, max_rows=9), ours.Embedding(1)
+    optimizer = ours.SGD(parameters=layer.parameters())
+    layer.set_state_dict(other.state_dict()) if is_loaded else setattr(layer, "table", other.table)
+    layer(paddle.to_tensor([7])).sum().backward()
+    with pytest.raises(ValueError, match="built with max_rows=9"):
+        optimizer.step()
+    layer.table.configure(max_rows=9)
+    optimizer.step()
