@@ -216,13 +216,11 @@ class ParameterServer(ServerClient):
             # No retry: a shard that restarts now waits for the folder's lock, which we hold.
             try:
                 written = channel.ask("write", folder, *writer.plan(), retry=False)
-            except ray.exceptions.RayActorError:  # Callers may catch this type, so it stays.
-                warnings.warn(
+            except ray.exceptions.RayActorError as error:  # Callers may catch its type.
+                error.error_msg = (
                     f"{folder} was not saved, because a shard died or could not be reached. Any "
                     "checkpoint that was there is intact. Call save() again: it waits for the "
-                    "shard. One that died restarts from the last save, without its later changes",
-                    RuntimeWarning,
-                    stacklevel=1,
+                    f"shard, which restarts from the last save if it died. The cause: {error}"
                 )
                 raise
             checksum = writer.commit([report for report, _ in written])

@@ -167,6 +167,14 @@ def test_a_shard_without_a_checkpoint_never_serves_an_empty_table(ray, serve):
             server.lookup(KEYS)
 
 
+def test_a_shard_that_may_not_restart_stops_its_callers(ray, serve, tmp_path):
+    server = serve(1, shards=1, actor_options={"max_restarts": 0})
+    server.save(tmp_path)
+    kill(ray, server, 0)
+    with pytest.raises(ray.exceptions.RayActorError):
+        server.lookup(KEYS)
+
+
 def test_one_geo_worker_equals_plain_training(serve):
     server, rule = serve(2, shards=2, rule=rules.Sum(), seed=3), rules.Adam(lr=0.1)
     modules = [nn.Embedding(2, seed=3) for _ in range(2)]

@@ -332,8 +332,9 @@ def test_a_save_that_loses_a_shard_says_so_and_can_be_repeated(network, tmp_path
     server.save(tmp_path)
     server.pull([2])
     network.on_wait = fail_while_writing
-    with pytest.warns(RuntimeWarning, match="was not saved"), pytest.raises(ConnectionError):
+    with pytest.raises(ConnectionError) as raised:
         server.save(tmp_path, delta=True)
+    assert "was not saved" in raised.value.error_msg  # Ray's errors print this.
     assert len(Table.load(tmp_path)) == 1
     network.on_wait, network.down = None, False
     server.save(tmp_path, delta=True)
@@ -387,6 +388,16 @@ def test_weights_that_the_other_workers_lack_are_refused(network, geo, own):
         train(2)
     assert train(1) == train(2, local=True) == -3
     assert train(2, frozen=True) == 0
+
+
+def test_a_state_without_rows_is_refused_for_a_remote_table(network):
+    module = nn.Embedding(1)
+    module.table = network.ParameterServer(1, shards=1)
+    state = {"handle": torch.zeros(1), "_extra_state": torch.empty(0, dtype=torch.uint8)}
+    with pytest.raises(ValueError, match="this state has no rows"):
+        module.load_state_dict(state)
+    del state["_extra_state"]
+    assert module.load_state_dict(state, strict=False).missing_keys == ["_extra_state"]
 
 
 def restart(network, server, shard):
