@@ -86,6 +86,8 @@ class Driver:
             self._check(contents)
             if self.request:
                 self.request.before_step()
+            if call.ranks:
+                parts.peers.check_replicas(call.ranks, contents.groups)
             replicas = None if begun else parts.peers.replicas_now()
             return self._run(call, replicas, lambda: parts.stepper.step(*arguments, limit, begun))
         except Exception:

@@ -64,7 +64,8 @@ class Ranks:
             )
         self.has_tables = bool(tables)
         self.has_added_up = False
-        self._groups = widest.groups
+        self._groups, self._size = widest.groups, len(widest.ranks)
+        self._has_replicas = self._size > 1 and (has_fsdp1 or not given)
         # Unless a group was given, whatever is spread over only some ranks is repeated on the
         # others, and the copy that includes the first rank counts.
         first = dist.get_rank() if given else widest.ranks[0]
@@ -100,6 +101,16 @@ class Ranks:
             raise RuntimeError("step: another rank has refused this step, so no rank has taken it")
         return sums.tolist()
 
+    def replicas_agree(self, groups: Sequence[Group]) -> bool:
+        """Whether the gradients that only one rank adds to the norm have that norm on all."""
+        if not self._has_replicas or is_capturing():
+            return True
+        params = (p for group in groups for p in group["params"] if p.requires_grad)
+        norm = math.hypot(*(_norm_of(p.grad) for p in params if _is_plain_with_gradient(p)))
+        total, squares, _ = self.add_numbers(norm, norm * norm, 0)
+        self.has_added_up = False  # The step's own sums are still to come.
+        return not squares * self._size > total * total * (1 + 1e-6)  # NaN is the step's affair.
+
     def report_failure(self, groups: Sequence[Group]) -> None:
         """Tells the ranks, if they still expect our sums, that this one has refused the step.
 
@@ -112,6 +123,16 @@ class Ranks:
         on_one_gpu = len(homes) == 1 and next(iter(homes)).type == "cuda" and not self.has_tables
         device = homes.pop() if on_one_gpu else "cpu"
         self.add_up(torch.tensor([-math.inf, 0, 0], dtype=torch.float64, device=device))
+
+
+def _is_plain_with_gradient(param: Tensor) -> bool:
+    is_spread = is_dtensor(param) or _torch_private.is_flattened_by_fsdp(param)
+    return not (is_spread or _tables.is_handle(param) or param.grad is None)
+
+
+def _norm_of(grad: Tensor) -> float:
+    values = grad.coalesce().values() if grad.is_sparse else grad.to_dense()
+    return float(values.detach().norm(dtype=torch.promote_types(grad.dtype, torch.float32)))
 
 
 def _meshes(params: Sequence[Any]) -> list[Any]:
@@ -128,6 +149,7 @@ class Peers:
         # Gives the ZeroRedundancyOptimizer around the optimizer, or None. It is None itself while
         # that is not known, which is until the first step or load: see _zero.py.
         self.wrapper: Callable[[], Any] | None = None
+        self._norms = 0  # The steps in a row that have taken a norm, which all ranks count alike.
 
     def replicas_now(self) -> Any:
         ddp = self.ddp() if self.ddp and not (self.replicas or self.process_group) else None
@@ -151,6 +173,18 @@ class Peers:
         meshes = _meshes([p for group in groups for p in group["params"] if p.requires_grad])
         return Ranks(self.process_group, meshes, []) if meshes else None
 
+    def check_replicas(self, ranks: Ranks, groups: Sequence[Group]) -> None:
+        """It takes a pass and a message, and waits for a GPU. Gradients that nothing reduces
+        differ in nearly every step, so it looks at steps 1, 2, 4 and so on, and then every 64th."""
+        is_due = self._norms and (self._norms.bit_count() == 1 or self._norms % 64 == 0)
+        if is_due and not ranks.replicas_agree(groups):
+            self._norms = 0
+            raise ValueError(
+                "step: the gradients of the parameters that are not sharded differ from rank to "
+                "rank, so they have no one norm. Reduce them first, as DDP and fully_shard do; or "
+                "if each rank has its own parameters, give the optimizer process_group"
+            )
+
     def begin_step(self, groups: Sequence[Group], must_measure: bool) -> Ranks | None:
         """Starts a step on all ranks. Returns those that share its norm, or None if it needs none.
 
@@ -161,7 +195,9 @@ class Peers:
             return None
         params = [p for group in groups for p in group["params"] if p.requires_grad]
         sharded = _tables.exchange_gradients(params)
-        if not (sharded or must_measure or takes_norm(groups[0])):
+        measures = must_measure or takes_norm(groups[0])
+        self._norms = self._norms + 1 if measures else 0
+        if not (sharded or measures):
             return None
         has_fsdp1 = any(map(_torch_private.is_flattened_by_fsdp, params))
         if has_fsdp1 and not given and dist.get_world_size() > 1:

@@ -281,6 +281,31 @@ def test_replicas_count_once_and_partial_gradients_are_summed():
     assert on_ranks(2, run_mixed_placements) == [(13, -4)] * 2
 
 
+def run_unreduced(rank, world, way):
+    model = torch.nn.Sequential(nn.Embedding(2), torch.nn.Linear(2, 2), torch.nn.Linear(2, 1))
+    handles, plain = distributed.shard(model), model[2].weight
+    if way == "fsdp2":
+        model[0].requires_grad_(False)
+        fully_shard(model, mesh=init_device_mesh("cpu", (world,)), ignored_params={plain, *handles})
+    optimizer, before = optim.SGD(model.parameters(), max_grad_norm=1.0), whole(plain)
+    (model(torch.tensor([7])) * (1 + rank)).sum().backward()
+    for _ in range(3):
+        with pytest.raises(ValueError, match="differ from rank to rank"):
+            optimizer.step()
+    assert torch.equal(plain, before)
+    for p in model[1:].parameters():
+        if not isinstance(p, DTensor):
+            dist.all_reduce(p.grad)
+    optimizer.step()
+    return plain.tolist()
+
+
+@pytest.mark.parametrize("way", ["fsdp2", "tables"])
+def test_plain_gradients_that_nothing_has_reduced_are_refused(way):
+    first, second = on_ranks(2, run_unreduced, way)
+    assert first == second
+
+
 def run_disjoint(rank, world):
     p = torch.nn.Parameter(torch.zeros(1))
     p.grad = [torch.tensor([3.0]), torch.tensor([4.0]), None][rank]
@@ -305,7 +330,7 @@ def run_refusals(rank, world):
     with pytest.raises(ValueError, match="would step a table on one rank alone"):
         step(model, ZeroRedundancyOptimizer(model.parameters(), optim.SGD, lr=1))
     with pytest.raises(RuntimeError, match="each rank would train a table of its own"):
-        step(nn.Embedding(2).eval(), None)
+        step(unsharded := nn.Embedding(2).eval(), optim.SGD(unsharded.parameters()))
     with pytest.raises(RuntimeError, match="pass max_grad_norm"):
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
     (scaler := torch.amp.GradScaler("cpu")).scale(torch.ones(()))
