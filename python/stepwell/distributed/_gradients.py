@@ -1,7 +1,7 @@
 """Sends each key's gradient, divided by the number of ranks, to the rank that has its row.
 
-All tables of a step share the messages. The usual step takes one, `send_without_keys`, and any
-other falls back on `send_with_keys`.
+All tables of a step share the messages. After the header, the usual step takes one, in
+`send_without_keys`. Any other falls back on `send_with_keys`.
 """
 
 from collections.abc import Sequence
@@ -13,13 +13,14 @@ from numpy.typing import NDArray
 
 from stepwell import _native
 from stepwell._rows import Floats, Records
-from stepwell.distributed._collectives import all_to_all, raise_on_all_ranks
+from stepwell.distributed._collectives import all_to_all, fail_call, open_call, raise_on_all_ranks
 from stepwell.distributed._forward import Pull, starts_of
 
 
 class Outgoing(NamedTuple):
     """The gradients of one table set on this rank."""
 
+    name: str
     dims: list[int]
     lr_scales: Sequence[float]
     records: Records
@@ -58,46 +59,38 @@ def exchange(
 
     If any rank passes a `failure`, or cannot sum its gradients, this raises on all ranks.
     """
-    arrived = send_without_keys(group, parts, failure is None)
-    return send_with_keys(group, parts, failure) if arrived is None else arrived
+    try:
+        if failure:
+            raise failure
+        usual = [_like_the_rows(part, group.size()) for part in parts]
+    except Exception as error:
+        fail_call(group, error)
+    arrays = [array for array in usual if array is not None]
+    call = f"a step of {', '.join(part.name for part in parts)}"
+    headers = open_call(group, call, [(len(arrays) == len(parts), 0, 0, 0)] * group.size())
+    if all(header[0] for header in headers):
+        return send_without_keys(group, [part.last_pull for part in parts], arrays)
+    return send_with_keys(group, parts)
+
+
+def _like_the_rows(part: Outgoing, ranks: int) -> Floats | None:
+    """The gradient, laid out like the rows that came, if it is that of the one pull and finite."""
+    if not (pull := part.last_pull) or part.pulls != 1 or len(part.records) != 1:
+        return None if part.records or part.pulls else np.empty(0, np.float32)
+    (pass_, grad), array = part.records[0], np.empty(sum(pull.request.float_counts), np.float32)
+    is_usual = pass_.is_same_pass(pull.asked)
+    return array if is_usual and pull.request.write_gradients(grad, 1 / ranks, array) else None
 
 
 def send_without_keys(
-    group: dist.ProcessGroup, parts: Sequence[Outgoing], usual: bool
-) -> list[Incoming] | None:
-    """One message, for a step in which each table set's gradient is that of its one pull.
-
-    Both ends still know that pull's keys, so only the gradients travel, laid out like the rows that
-    came. The first float for each rank says whether the sender's step is of this kind, with finite
-    sums. Unless all say so, every rank returns None.
-    """
-    if any(part.pulls > 1 for part in parts):
-        return None
-    arrays: list[Floats] = []
-    ranks, counts = group.size(), []
-    for *_, records, _, pull in parts:
-        counts.append((pull.request.float_counts, pull.incoming) if pull else ([1] * ranks,) * 2)
-        arrays.append(np.empty(sum(counts[-1][0]), np.float32))
-        usual &= len(records) == (1 if pull else 0)
-        if usual and pull:
-            pass_, grad = records[0]
-            try:
-                usual = pass_.is_same_pass(pull.asked) and pull.request.write_gradients(
-                    grad, 1 / ranks, arrays[-1]
-                )
-            except (ValueError, MemoryError):  # The fallback meets it again, and reports it.
-                usual = False
-    if not usual:
-        for array in arrays:
-            array.fill(0)
-    arrays[0][starts_of(counts[0][0])] = usual
-
+    group: dist.ProcessGroup, pulls: Sequence[Pull | None], arrays: Sequence[Floats]
+) -> list[Incoming]:
+    """Both ends still know the keys of each table set's pull, so only the gradients travel."""
+    nothing = ([0] * group.size(),) * 2
+    counts = [(pull.request.float_counts, pull.incoming) if pull else nothing for pull in pulls]
     sizes, incoming = np.array(counts).transpose(1, 2, 0)
     totals = sizes.sum(axis=1).tolist(), incoming.sum(axis=1).tolist()
     grads = _split_by_array(all_to_all(group, _join_by_rank(arrays, sizes), *totals), incoming)
-    if not grads[0][starts_of(counts[0][1])].all():
-        return None
-    pulls = (part.last_pull for part in parts)
     return [Incoming([(p.answered, g)] if p else []) for p, g in zip(pulls, grads, strict=True)]
 
 
@@ -109,14 +102,11 @@ def _pack(part: Outgoing, ranks: int) -> list[tuple[Any, ...]]:
     return [(no_keys, np.empty((0, dim), np.float32), [0] * ranks, 0) for dim in part.dims]
 
 
-def send_with_keys(
-    group: dist.ProcessGroup, parts: Sequence[Outgoing], failure: Exception | None
-) -> list[Incoming]:
+def send_with_keys(group: dist.ProcessGroup, parts: Sequence[Outgoing]) -> list[Incoming]:
     """Three messages, for any step: sizes, keys, and each key's sum over all backward passes."""
     ranks, dims = group.size(), np.array([dim for part in parts for dim in part.dims])
+    failure = None
     try:
-        if failure:
-            raise failure
         packed = [table for part in parts for table in _pack(part, ranks)]
         keys, grads, counts, dropped = zip(*packed, strict=True)
         sizes = np.ascontiguousarray(np.array(counts, np.int64).T)

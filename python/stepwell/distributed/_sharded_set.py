@@ -34,7 +34,8 @@ class ShardedSet(TableSet):
         if any(table._group is not self._group for table in tables):
             raise ValueError("the sharded tables of one module must all have one process group")
         self._dims = [table._native.dim() for table in tables]
-        self._forward = Forward(self._group, ", ".join(table._name for table in tables))
+        self._name = ", ".join(table._name for table in tables)
+        self._forward = Forward(self._group, self._name)
         self._pulls = 0
         self._last_pull: Pull | None = None
         self._incoming: _gradients.Incoming | None = None  # From _exchange(), for the step.
@@ -75,7 +76,7 @@ class ShardedSet(TableSet):
         for group in dict.fromkeys(table_set._group for table_set, _ in work):
             own = [(table_set, records) for table_set, records in work if table_set._group is group]
             sent = [
-                _gradients.Outgoing(t._dims, t._lr_scales, each, t._pulls, t._last_pull)
+                _gradients.Outgoing(t._name, t._dims, t._lr_scales, each, t._pulls, t._last_pull)
                 for t, each in own
             ]
             try:

@@ -101,7 +101,7 @@ def count_collectives(rank, world):
         module = EmbeddingBagCollection({str(number): 4 + number for number in range(features)})
         shard(module)
         optimizer = optim.SGD(module.parameters(), max_grad_norm=1.0)
-        for _ in range(2):  # The first pass learns the sizes of the messages.
+        for _ in range(3):  # The first steps learn the sizes of the messages, and compare replicas.
             before = dist.group.WORLD._get_sequence_number_for_group()
             module(KEYS[:, None].expand(-1, features)).sum().backward()
             optimizer.step()
@@ -111,7 +111,7 @@ def count_collectives(rank, world):
 
 
 def test_the_collectives_do_not_grow_with_the_features():
-    assert on_ranks(2, count_collectives) == [[5, 5]] * 2
+    assert on_ranks(2, count_collectives) == [[6, 6]] * 2
 
 
 def refuse_on_one_rank(rank, world):

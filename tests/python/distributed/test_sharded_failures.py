@@ -86,6 +86,8 @@ def check_bad_calls(rank, world):
     assert table.rule == rules.AdamW(rowwise=True)
     with refused(table, RuntimeError, "in the same order"):
         table.stats() if last else table.lookup([1])
+    with refused(table, RuntimeError, "in the same order"):
+        optim.AdamW(module.parameters(), rowwise=True).step() if last else module(torch.arange(2))
     with refused(table, AttributeError, "call configure"):
         table.max_rows = 100
     with refused(table, AttributeError, "optimizer's param_groups"):
@@ -128,6 +130,18 @@ def check_bad_gradients(rank, world):
     assert (table.lookup(range(9)) == -1).all()
 
 
+def check_steps_of_different_tables(rank, world):
+    modules = sharded(), sharded()
+    for module in modules:
+        module(torch.arange(5)).sum().backward()
+    optimizers = [optim.SGD(module.parameters()) for module in modules]
+    with refused(modules[0].table, RuntimeError, "in the same order"):
+        optimizers[rank % 2].step()
+    for optimizer in optimizers * 2:  # The second time there is nothing to send.
+        optimizer.step()
+        optimizer.zero_grad()
+
+
 def check_accumulation_under_max_rows(rank, world):
     ids = torch.from_numpy(np.stack([own[:71] for own in keys_by_rank(world)], 1))
     module = sharded(1, init=init.Constant(0), max_rows=70 * world)
@@ -165,7 +179,7 @@ def check_collectives_of_a_usual_step(rank, world):
     ):
         module(torch.arange(100 + rank)).sum().backward()
         optimizer.step()
-    assert (messages.call_count, gathers.call_count) == (4, 0)
+    assert (messages.call_count, gathers.call_count) == (5, 0)
 
 
 def check_signals(rank, world, folder):
@@ -206,6 +220,7 @@ def run_checks(rank, world, folder):
     check_bad_calls(rank, world)
     check_running_out_of_memory(rank, world)
     check_bad_gradients(rank, world)
+    check_steps_of_different_tables(rank, world)
     check_accumulation_under_max_rows(rank, world)
     check_grad_scaler(rank, world)
     check_collectives_of_a_usual_step(rank, world)
