@@ -2,6 +2,7 @@
 
 import functools
 import math
+import sys
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -21,22 +22,20 @@ _Norm = Callable[[], Tensor]  # It returns the norm of the gradients.
 
 def _gradient_versions(control: Control) -> list[tuple[int, int]]:
     """Values that differ once a parameter's gradient has been edited, replaced or freed."""
-    params = (p for p in control.params if p.grad is not None)
-    return [(id(p.grad), _tables.version_of_gradient(p)) for p in params]
+    version = _tables.version_of_gradient
+    return [(id(grad), version(p)) for p in control.params if (grad := p.grad) is not None]
 
 
-def _has_alias(grad: Tensor) -> bool:
-    """Whether another tensor, such as an earlier `.data`, could change it unseen.
-
-    On several ranks it is not asked, as DDP and FSDP cut gradients from blocks that they keep.
-    """
-    is_plain = type(grad) is Tensor and not grad.is_sparse
-    return is_plain and _torch_private.shares_memory(grad)
+def _with_gradient_in_a_variable(params: list[Any]) -> list[Any]:
+    lone = torch.empty(0, device="cpu")
+    lone.grad = torch.empty_like(lone)
+    usual = sys.getrefcount(lone.grad)  # It depends on the versions of Python and PyTorch.
+    return [p for p in params if sys.getrefcount(p.grad) > usual]
 
 
 @functools.cache
 def _watched(kind: Any) -> Any:
-    """The class of a gradient that is yet to be clipped. Any use of it has that done first."""
+    """For a gradient that `_Unclipped` cannot stand for. Any use has it clipped first."""
     return type(kind)(kind.__name__, (kind,), {"__torch_function__": classmethod(_call)})
 
 
@@ -49,13 +48,28 @@ class _Deferred(ClipRequest):
         # Dropped when it is done, so that a norm which the user keeps holds nothing else alive.
         self._pending: Any = control, clip_now, measure
         self._watched: list[weakref.ref[Tensor]] = []
+        self._replaced: list[Tensor] = []  # The parameters whose `.grad` is an `_Unclipped`.
 
     def watch(self) -> None:
         """Until the step, `.grad` is not what the caller expects, so nothing may use it unseen."""
-        grads = [p.grad for p in self._pending[0].params if p.grad is not None]
-        if not has_several_ranks() and any(map(_has_alias, grads)):
+        plain, grads = [], []
+        for param in self._pending[0].params:
+            if type(grad := param.grad) is Tensor and not grad.is_sparse:
+                plain.append(param)
+            elif grad is not None:
+                grads.append(grad)
+        grad = None  # This variable must not count.
+        held = _with_gradient_in_a_variable(plain)
+        # A variable or an earlier `.data` would bypass `.grad`, so clip now. Several ranks cannot,
+        # as each sees only its own, and DDP and FSDP cut gradients from blocks that they keep.
+        is_aliased = (_torch_private.shares_memory(p.grad) for p in plain)
+        if not has_several_ranks() and (held or any(is_aliased)):
             self.settle()
             return
+        grads += [p.grad for p in held]
+        self._replaced = plain
+        for param in plain:
+            param.grad = _Unclipped.of(param.grad, self)
         grads += [local(grad) for grad in grads if is_dtensor(grad)]
         self._watched = list(map(weakref.ref, grads))
         for grad in grads:
@@ -67,8 +81,14 @@ class _Deferred(ClipRequest):
             if hasattr(grad, "_stepwell_request"):
                 del grad._stepwell_request
                 grad.__class__ = type(grad).__base__
+        while self._replaced:
+            param = self._replaced.pop()
+            if type(grad := param.grad) is _Unclipped:
+                param.grad = grad._plain
 
     def before_use(self) -> None:
+        if self._pending is None:  # Someone has kept an `_Unclipped`.
+            return
         # If only some ranks clipped now, they would wait for the others, or round in another way.
         if has_several_ranks():
             raise RuntimeError(
@@ -152,10 +172,30 @@ def _ready(value: Any) -> Any:
         return value._request.read()
     if isinstance(value, Tensor) and (request := getattr(value, "_stepwell_request", None)):
         request.before_use()
-    return value
+    return value._plain if isinstance(value, _Unclipped) else value
 
 
-class _PendingNorm(Tensor):
+class _Forwarded(Tensor):
+    # The second is for the few functions, such as `torch.tensor`, that do not ask the first. Only a
+    # tensor that was made with such a class gets it.
+    __torch_function__: Any = classmethod(_call)
+    __torch_dispatch__: Any = classmethod(_call)
+
+
+class _Unclipped(_Forwarded):
+    """Takes the place of a plain gradient in `.grad`, until that is clipped or the step comes."""
+
+    _plain: Tensor
+    _stepwell_request: _Deferred
+
+    @classmethod
+    def of(cls, grad: Tensor, request: _Deferred) -> Tensor:
+        alias: _Unclipped = _torch_private.as_subclass(grad, cls)
+        alias._plain, alias._stepwell_request = grad, request
+        return alias
+
+
+class _PendingNorm(_Forwarded):
     """Stands for the norm. Code that looks at it before the step gets the true value too, at the
     cost of the pass over the gradients that was to be saved."""
 
@@ -166,10 +206,6 @@ class _PendingNorm(Tensor):
         norm: _PendingNorm = _torch_private.as_subclass(torch.tensor(math.nan, device="cpu"), cls)
         norm._request = request
         return norm
-
-    # The second is for the few functions, such as `torch.tensor`, that do not ask the first.
-    __torch_function__: Any = classmethod(_call)
-    __torch_dispatch__: Any = classmethod(_call)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self._request.read().__reduce_ex__(protocol)

@@ -74,7 +74,34 @@ def clip_then_read(accelerator, model):
     return torch.cat(tensors=[p.grad for p in (model[0].bias, model[1].bias)]).norm()
 
 
+def clip_then_copy_a_gradient(accelerator, model):
+    clip_all(accelerator, model)
+    return torch.asarray(model[0].bias.grad, copy=True).norm()  # It asks no __torch_function__.
+
+
+def clip_then_convert_a_gradient(accelerator, model):
+    clip_all(accelerator, model)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return torch.tensor(model[0].bias.grad, dtype=torch.float64).norm()
+
+
+def clip_then_copy_an_earlier_reference(accelerator, model):
+    grad, _ = model[0].bias.grad, clip_all(accelerator, model)
+    return torch.asarray(grad, copy=True).norm()
+
+
+def clip_then_add_without_the_accelerator(accelerator, model):
+    norm = clip_all(accelerator, model)
+    model(INPUTS[0]).sum().backward()
+    return norm
+
+
 CLIPS = [
+    clip_then_copy_an_earlier_reference,
+    clip_then_add_without_the_accelerator,
+    clip_then_copy_a_gradient,
+    clip_then_convert_a_gradient,
     clip_then_edit_data,
     clip_then_edit_an_earlier_alias,
     clip_then_read,
@@ -223,6 +250,14 @@ def test_replacing_a_gradient_between_clipping_and_the_step_is_refused():
     loop.model[0].weight.grad = torch.ones(3, 4)
     with pytest.raises(RuntimeError, match="changed after the call to clip"):
         loop.optimizer.step()
+
+
+def test_a_gradient_that_is_kept_past_the_step_stays_usable():
+    loop, _ = clipped(optim)
+    kept = loop.model[0].weight.grad
+    loop.optimizer.step()
+    assert type(loop.model[0].weight.grad) is torch.Tensor
+    assert torch.equal(kept, loop.model[0].weight.grad)
 
 
 def test_a_tables_gradient_is_clipped_when_it_is_read():
