@@ -102,7 +102,7 @@ void Reader::read_parameter(const Group& group, std::size_t group_index, nb::han
   static PyObject* const kGrad = PyUnicode_InternFromString("grad");
   static PyObject* const kLink = PyUnicode_InternFromString("_stepwell_link");
   static PyObject* const kAverage = PyUnicode_InternFromString("ema");
-  nb::object state = nb::borrow(next_state(param));
+  nb::object state = nb::borrow(next_state(state_, state_cursor_, param));
   // The handle of a table module has a class of its own. The call keeps the updates alive.
   if (Py_TYPE(param.ptr()) != last_dense_type_ && nb::hasattr(param, kLink)) {
     for (const nb::handle update : call_.attr("table_updates")(id_, param)) {
@@ -115,7 +115,7 @@ void Reader::read_parameter(const Group& group, std::size_t group_index, nb::han
   nb::object grad = nb::getattr(param, kGrad);
   if (grad.is_none()) {
     if (!group.ema_decay) return;
-    if (!state) state = nb::borrow(find_state(param));
+    if (!state) state = nb::borrow(find_state(state_, param));
     if (!state || !PyDict_GetItem(state.ptr(), kAverage)) return;
   }
 
@@ -201,7 +201,7 @@ void Reader::read_state(const Group& group, nb::handle param, nb::handle state,
   }
   if (weight.device().type == DeviceType::cuda) gpu_parameter_ = param;
   find_keys(group, weight);
-  if (!state && !keys_->entries.empty()) state = find_state(param);
+  if (!state && !keys_->entries.empty()) state = find_state(state_, param);
   const std::size_t first_check = checks_;
   if (try_state(state, parameter)) return;
   checks_ = first_check;
@@ -237,22 +237,6 @@ bool Reader::try_state(nb::handle state, Parameter& parameter) {
   }
   cache_.prefetcher.visit<1>(parameter.step.data());
   return true;
-}
-
-nb::handle Reader::find_state(nb::handle param) const {
-  PyObject* const state = PyDict_GetItemWithError(state_.ptr(), param.ptr());
-  if (PyErr_Occurred()) throw nb::python_error();
-  return state;
-}
-
-/// Returns the parameter's state if that comes next in the dict, as it nearly always does. Looking
-/// it up would hash the tensor, which runs Python code.
-nb::handle Reader::next_state(nb::handle param) {
-  PyObject *key = nullptr, *value = nullptr;
-  Py_ssize_t cursor = state_cursor_;
-  if (!PyDict_Next(state_.ptr(), &cursor, &key, &value) || key != param.ptr()) return {};
-  state_cursor_ = cursor;
-  return value;
 }
 
 void Reader::find_keys(const Group& group, const TensorView& weight) {

@@ -75,12 +75,10 @@ class Reader {
   void read_parameter(const Group& group, std::size_t group_index, nb::handle param);
   void read_average(const Group& group, nb::handle param, nb::handle state, Parameter& parameter);
   bool view_state(nb::handle state, const StateKeys::Entry& entry, Parameter& parameter);
-  nb::handle find_state(nb::handle param) const;
   bool view_rows(nb::handle grad, Gradient& out);
   void read_gradient(const Group& group, nb::handle grad, bool is_new, Gradient& out);
   void read_state(const Group& group, nb::handle param, nb::handle state, Parameter& parameter);
   bool try_state(nb::handle state, Parameter& parameter);
-  nb::handle next_state(nb::handle param);
   void find_keys(const Group& group, const TensorView& weight);
 
   ReaderCache& cache_;

@@ -3,6 +3,8 @@
 #include <nanobind/stl/optional.h>
 
 #include <cstring>
+#include <fstream>
+#include <limits>
 
 #include "stepwell/state.h"
 #include "viewer.h"
@@ -13,10 +15,9 @@ namespace {
 
 using namespace nb::literals;
 
-/// Whether the host writes this faster than it could ask PyTorch to.
+/// Whether it is row-major, and too small to be worth threads or huge pages.
 bool is_small_block(const TensorView& view) {
-  return view && is_on_cpu(view) && view.strides().empty() && view.size() > 0 &&
-         bytes_of(view) <= 1 << 17;
+  return view && view.strides().empty() && view.size() > 0 && bytes_of(view) <= 1 << 17;
 }
 
 /// A StateSpec with the keys of its tensors.
@@ -46,20 +47,7 @@ class StateForm : public StateSpec {
         state[name] = held;
         continue;
       }
-      const auto [tensor, view] = part.entry->extent == StateExtent::element
-                                      ? viewer.empty_like(param, part.dtype)
-                                      : viewer.empty(param, part.shape, part.dtype);
-      const auto bytes = static_cast<std::size_t>(bytes_of(view));
-      if (!part.given && is_small_block(view)) {
-        std::memset(view.data(), 0, bytes);  // Zero has no set bit in any encoding.
-      } else if (!part.given) {
-        tensor.attr(key("zero_"))();
-      } else if (is_small_block(view) && is_small_block(part.source)) {
-        std::memcpy(view.data(), part.source.data(), bytes);
-      } else {
-        tensor.attr(key("copy_"))(part.given.attr(key("detach"))());
-      }
-      state[name] = tensor;
+      state[name] = new_tensor(viewer, param, weight, part);
     }
     return state;
   }
@@ -78,6 +66,28 @@ class StateForm : public StateSpec {
     nb::object given;
     TensorView source;
   };
+
+  static nb::object new_tensor(Viewer& viewer, nb::handle param, const TensorView& weight,
+                               const Part& part) {
+    const bool is_like_weight = part.entry->extent == StateExtent::element;
+    // PyTorch clones a small tensor in less time than it takes to make an empty one of a given
+    // type.
+    if (is_small_block(part.source) && (!is_like_weight || weight.strides().empty()) &&
+        part.given.type().is(tensor_type()) && !nb::bool_(part.given.attr(key("requires_grad")))) {
+      return part.given.attr(key("clone"))();
+    }
+    const auto [tensor, view] = is_like_weight ? viewer.empty_like(param, part.dtype)
+                                               : viewer.empty(param, part.shape, part.dtype);
+    if (part.given) {
+      tensor.attr(key("copy_"))(part.given.attr(key("detach"))());
+    } else if (is_small_block(view) && is_on_cpu(view)) {
+      // Zero has no set bit in any encoding.
+      std::memset(view.data(), 0, static_cast<std::size_t>(bytes_of(view)));
+    } else {
+      tensor.attr(key("zero_"))();
+    }
+    return tensor;
+  }
 
   std::span<const MomentSpec> in_use() const { return {moments.data(), moment_count}; }
 
@@ -119,6 +129,54 @@ class StateForm : public StateSpec {
   std::vector<Entry> entries_;
 };
 
+/// Says which of a checkpoint's tensors may become the optimizer's state without a copy. It serves
+/// one load.
+class Adoption {
+ public:
+  /// A tensor from `torch.load(mmap=True)` would change, or crash the process, once its file is
+  /// written again. Only the kernel can tell which memory that is: its mapping has an inode.
+  Adoption() {
+    std::ifstream maps("/proc/self/maps");
+    std::uintptr_t begin = 0, end = 0;
+    char dash = 0;
+    std::string skipped, inode;
+    while (maps >> std::hex >> begin >> dash >> end >> skipped >> skipped >> skipped >> inode) {
+      if (inode != "0") edges_.insert(edges_.end(), {begin, end});
+      maps.ignore(std::numeric_limits<std::streamsize>::max(), '\n');
+    }
+    if (!maps.eof() || edges_.empty()) edges_ = {0};  // Any memory may then be a file's.
+  }
+
+  /// Those that are laid out as the step would lay them out.
+  nb::dict of(const nb::dict& given, nb::handle param) const {
+    Viewer viewer;
+    const TensorView weight = viewer.plain(param);
+    nb::dict result;
+    for (const auto [name, value] : given) {
+      const TensorView own = viewer.plain(value);
+      if (!own || !weight || is_dtensor(value) != is_dtensor(param) || is_in_a_file(own) ||
+          nb::bool_(value.attr(key("requires_grad"))) ||
+          nb::bool_(value.attr(key("is_inference"))())) {
+        continue;
+      }
+      const bool is_flat =
+          own.dtype() == DType::int8 || !std::ranges::equal(own.shape(), weight.shape());
+      if (is_flat ? own.strides().empty() : std::ranges::equal(own.strides(), weight.strides())) {
+        result[name] = value;
+      }
+    }
+    return result;
+  }
+
+ private:
+  bool is_in_a_file(const TensorView& view) const {
+    const auto address = reinterpret_cast<std::uintptr_t>(view.data());
+    return is_on_cpu(view) && (std::ranges::upper_bound(edges_, address) - edges_.begin()) % 2 == 1;
+  }
+
+  std::vector<std::uintptr_t> edges_;  // Of the mappings of files, in ascending order.
+};
+
 }  // namespace
 }  // namespace torch
 
@@ -128,6 +186,9 @@ void bind_states(nb::module_& module) {
       .def(nb::init<const StateSpec&>(), "spec"_a)
       .def_ro("moment_names", &StateForm::moment_names)
       .def("filled", &StateForm::filled, "param"_a, "given"_a, "own"_a);
+  nb::class_<Adoption>(module, "Adoption")
+      .def(nb::init<>())
+      .def("of", &Adoption::of, "given"_a, "param"_a);
   module.def(
       "empty_like",
       [](nb::handle param, DType dtype) { return Viewer().empty_like(param, dtype).tensor; },

@@ -41,6 +41,23 @@ inline bool is_plain(nb::handle tensor, const TensorView& view) {
          !has_lazy_sign(tensor, view);
 }
 
+/// A parameter's entry in an optimizer's `state`, or null.
+inline nb::handle find_state(nb::handle states, nb::handle param) {
+  PyObject* const state = PyDict_GetItemWithError(states.ptr(), param.ptr());
+  if (PyErr_Occurred()) throw nb::python_error();
+  return state;
+}
+
+/// The same if it comes next after `cursor`, as it nearly always does, and otherwise null. Looking
+/// it up would hash the tensor, which runs Python code.
+inline nb::handle next_state(nb::handle states, Py_ssize_t& cursor, nb::handle param) {
+  PyObject *key = nullptr, *value = nullptr;
+  Py_ssize_t next = cursor;
+  if (!PyDict_Next(states.ptr(), &next, &key, &value) || key != param.ptr()) return {};
+  cursor = next;
+  return value;
+}
+
 /// PyTorch counts steps in float32. Python widens a count that has reached the end of that.
 inline bool can_count(const TensorView& step) {
   if (step.dtype() == DType::float32 && step.size() == 1 && step.device().type == DeviceType::cpu) {

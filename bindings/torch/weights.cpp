@@ -62,13 +62,14 @@ std::vector<Member> dense_members(nb::handle contents) {
   const nb::dict none;
   std::vector<Member> members;
   std::size_t id = 0, index = 0;
+  Py_ssize_t cursor = 0;
   PyTypeObject* dense_type = nullptr;  // A handle has a class of its own.
   for (const nb::handle group : nb::object(contents.attr(key("groups")))) {
     for (const nb::handle param : nb::object(group[key("params")])) {
       if (Py_TYPE(param.ptr()) == dense_type || !nb::hasattr(param, key("_stepwell_link"))) {
         dense_type = Py_TYPE(param.ptr());
-        const nb::handle state = PyDict_GetItemWithError(states.ptr(), param.ptr());
-        if (!state && PyErr_Occurred()) throw nb::python_error();
+        nb::handle state = next_state(states, cursor, param);
+        if (!state) state = find_state(states, param);
         members.push_back({id, index, nb::borrow(param), nb::cast<nb::dict>(group),
                            state ? nb::cast<nb::dict>(state) : none});
       }
@@ -77,6 +78,19 @@ std::vector<Member> dense_members(nb::handle contents) {
     ++index;
   }
   return members;
+}
+
+/// The Member of python/stepwell/optim/_contents.py for `param`, or None.
+nb::object member_for(nb::handle contents, nb::handle param) {
+  std::size_t id = 0, index = 0;
+  for (const nb::handle group : nb::object(contents.attr(key("groups")))) {
+    for (const nb::handle own : nb::list(nb::object(group[key("params")]))) {
+      if (own.is(param)) return contents.attr(key("member"))(id, index, param);
+      ++id;
+    }
+    ++index;
+  }
+  return nb::none();
 }
 
 /// Returns whether the state has the master under `name` as a step leaves it, and no other.
@@ -111,7 +125,8 @@ ByObject fp32_weights(nb::handle contents, nb::handle wanted, bool averaged, nb:
       is_usual = wide_dtype(weight) == DType::float32 &&
                  is_like(copy.weight, DType::float32, weight) && is_surely_set(copy.weight);
     } else if (!is_narrow(weight)) {
-      if (is_usual && !has_master) return member.param.attr(key("detach"))();
+      const bool is_wide = weight || nb::cast<int>(member.param.attr(key("element_size"))()) > 2;
+      if (is_wide && !has_master) return member.param.attr(key("detach"))();
       is_usual = false;
     } else if (master_key && has_master) {
       is_usual = is_usual && view_master(viewer, member, master_key, copy);
@@ -215,37 +230,30 @@ class Switch {
   const char* name_;
 };
 
-/// The parameters that have a moving average, and those averages. `ask` may answer None.
-std::pair<Objects, Objects> moving_averages(nb::handle contents, nb::handle ask) {
-  Viewer viewer;
-  Objects params, averages;
-  for (const Member& member : dense_members(contents)) {
-    nb::object average = nb::borrow(item(member.state, "ema"));
-    if (!average || !member.has_average()) continue;
-    const TensorView weight = viewer.plain(member.param), own = viewer.plain(average);
-    if (!is_like(own, wide_dtype(weight), weight) || !is_surely_set(own)) {
-      average = member.given_to(ask, contents);
-    }
-    if (average.is_none()) continue;
-    params.append(member.param);
-    averages.append(average);
-  }
-  return {params, averages};
-}
-
-/// Returns copies of the weights as they were.
-Objects swap_in(const Objects& params, const Objects& averages) {
+/// Puts in each moving average, and then appends its parameter to `params` and a copy of the old
+/// weight to `copies`. `ask` answers with an average or None.
+void swap_in(nb::handle contents, nb::handle ask, Objects params, Objects copies) {
   Switch call("swap_in_average");
-  Objects copies;
+  nb::list swapped, made;
   std::vector<AveragedWeight> weights;
-  for (std::size_t i = 0; i < params.size(); ++i) {
-    const TensorView weight = call.view(params[i], "weight", i);
-    const auto [copy, kept] = call.viewer.empty_like(params[i], weight.dtype());
-    weights.push_back({weight, call.view(averages[i], "average", i), kept});
-    copies.append(copy);
+  for (const Member& member : dense_members(contents)) {
+    const nb::handle held = item(member.state, "ema");
+    if (!held || !member.has_average()) continue;
+    TensorView weight = call.viewer.plain(member.param), average = call.viewer.plain(held);
+    if (!is_like(average, wide_dtype(weight), weight) || !is_surely_set(average)) {
+      const nb::object given = member.given_to(ask, contents);
+      if (given.is_none()) continue;
+      weight = call.view(member.param, "weight", weights.size());
+      average = call.view(given, "average", weights.size());
+    }
+    const auto [copy, kept] = call.viewer.empty_like(member.param, weight.dtype());
+    weights.push_back({weight, average, kept});
+    swapped.append(member.param);
+    made.append(copy);
   }
   call.run(swap_in_average, weights);
-  return copies;
+  params.extend(swapped);
+  copies.extend(made);
 }
 
 void swap_out(const Objects& params, const Objects& copies) {
@@ -306,10 +314,11 @@ ByObject switch_mode(nb::handle contents, const nb::set& due, bool train, nb::ha
 void bind_weights(nb::module_& module) {
   using namespace torch;
   module.def("fp32_weights", fp32_weights, "contents"_a, "wanted"_a.none(), "averaged"_a, "ask"_a);
+  module.def("member_for", member_for, "contents"_a, "param"_a.none(),
+             nb::sig("def member_for(contents: object, param: object) -> typing.Any"));
   module.def("surely_fit", surely_fit, "values"_a, "entries"_a);
   module.def("store_weights", store_weights, "contents"_a, "values"_a, "ask"_a);
-  module.def("moving_averages", moving_averages, "contents"_a, "ask"_a);
-  module.def("swap_in_average", swap_in, "params"_a, "averages"_a);
+  module.def("swap_in_average", swap_in, "contents"_a, "ask"_a, "params"_a, "copies"_a);
   module.def("swap_back", swap_out, "params"_a, "copies"_a);
   module.def("switch_mode", switch_mode, "contents"_a, "due"_a, "train"_a, "ask"_a.none());
 }

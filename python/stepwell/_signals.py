@@ -14,6 +14,7 @@ _Agree = Callable[[Callable[[], None]], object]
 # all others run inside the progress callback if there is one, and else after the operation.
 _TO_STOP = (signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 _OTHER_SIGNALS = (*_TO_STOP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM, signal.SIGXCPU)
+_HELD = tuple(map(int, (signal.SIGINT, *_OTHER_SIGNALS)))
 
 # Limits: a signal stops an operation that has done no more than this share of its work.
 _ALWAYS, _FIRST_HALF, _NEVER = 1.0, 0.5, -1.0
@@ -25,17 +26,10 @@ _MAX_RESTARTS = 3
 _handler_of = getattr(signal, "_signal", signal).getsignal
 
 
-def _signals_to_hold(restarts: int, only_sigint_stops: bool) -> list[tuple[int, float]]:
+def _signals_to_hold(sigint: float, others: float) -> list[tuple[int, float]]:
     """Each signal that has a Python handler, with its limit."""
-    if threading.current_thread() is not threading.main_thread():
-        return []
-    may_restart = restarts < _MAX_RESTARTS
-    surely_raises = _handler_of(signal.SIGINT) is signal.default_int_handler
-    # Past half way, the operation goes on: finishing takes less time than a restart would waste.
-    others = _FIRST_HALF if may_restart and not only_sigint_stops else _NEVER
-    limits = [(signal.SIGINT, _ALWAYS if may_restart or surely_raises else _NEVER)]
-    limits += [(number, others) for number in _OTHER_SIGNALS]
-    return [(int(number), limit) for number, limit in limits if callable(_handler_of(number))]
+    held = _HELD if threading.current_thread() is threading.main_thread() else ()
+    return [(n, sigint if n == _HELD[0] else others) for n in held if callable(_handler_of(n))]
 
 
 def interruptibly(operation: Callable[[], _Result], on_all_ranks: _Agree | None = None) -> _Result:
@@ -54,7 +48,11 @@ def interruptibly(operation: Callable[[], _Result], on_all_ranks: _Agree | None 
     """
     restarts = 0
     while True:
-        held = _native.HeldSignals(_signals_to_hold(restarts, on_all_ranks is not None))
+        may_restart = restarts < _MAX_RESTARTS
+        sigint_stops = may_restart or _handler_of(signal.SIGINT) is signal.default_int_handler
+        # Past half way it goes on: finishing takes less time than a restart would waste.
+        others = _FIRST_HALF if may_restart and on_all_ranks is None else _NEVER
+        held = _native.HeldSignals(_signals_to_hold(_ALWAYS if sigint_stops else _NEVER, others))
         try:
             try:
                 return operation()
@@ -70,7 +68,7 @@ def interruptibly(operation: Callable[[], _Result], on_all_ranks: _Agree | None 
 
 def uninterrupted(operation: Callable[[], _Result]) -> _Result:
     """Runs `operation` to its end, and only then the handlers of signals that came meanwhile."""
-    held = _native.HeldSignals([(number, _NEVER) for number, _ in _signals_to_hold(0, True)])
+    held = _native.HeldSignals(_signals_to_hold(_NEVER, _NEVER))
     try:
         return operation()
     finally:

@@ -24,7 +24,8 @@ def is_dtensor(tensor: object) -> bool:
 
 
 def any_is_dtensor(tensors: Iterable[object]) -> bool:
-    return any(hasattr(kind, "placements") for kind in set(map(type, tensors)))
+    kinds = set(map(type, tensors)).difference(_ORDINARY)
+    return bool(kinds) and any(hasattr(kind, "placements") for kind in kinds)
 
 
 def plain(handle: Tensor) -> Tensor:

@@ -3,7 +3,6 @@
 The arithmetic is in C++. Each switch is one native call, which checks everything before it writes.
 """
 
-import contextlib
 import functools
 from collections.abc import Container, Iterator
 
@@ -54,25 +53,26 @@ def _moving_average_of(contents: Contents, member: Member) -> Tensor | None:
 def _average_or_weight(contents: Contents, member: Member) -> Tensor:
     if (average := _moving_average_of(contents, member)) is not None:
         return average.clone()
-    return _masters.checked_value_or_weight(contents, member)
+    return _masters.checked_value_of(contents, member)
 
 
 def in_fp32(contents: Contents, wanted: Container[int] | None, averaged: bool) -> dict[int, Tensor]:
     """By id() of each dense parameter, or of those in `wanted`: its master or its average."""
-    ask = _average_or_weight if averaged else _masters.checked_value_or_weight
+    ask = _average_or_weight if averaged else _masters.checked_value_of
     return _native.fp32_weights(contents, wanted, averaged, ask)
 
 
-@contextlib.contextmanager
 def averaged(contents: Contents, parts: Parts) -> Iterator[None]:
-    """The masters stay as they are, so only the weights themselves need a copy."""
+    """It yields once, with the averages in place. Masters stay, so only weights need a copy."""
     guard, wrapper = parts.guard, _zero.wrapper_around(contents, parts)
     _refuse_fsdp1(contents)
-    params, averages = _native.moving_averages(contents, _moving_average_of)
     # With copies of the other ranks' weights too, a rank can leave on its own.
     own, groups = (set(contents.params()), wrapper.param_groups) if wrapper else (set(), ())
-    others = [p for group in groups for p in group["params"] if p not in own]
-    weights, copies = others + params, [p.detach().clone() for p in others]
+    weights = [p for group in groups for p in group["params"] if p not in own]
+    copies = [p.detach().clone() for p in weights]
+
+    def swap_in() -> None:
+        _native.swap_in_average(contents, _moving_average_of, weights, copies)
 
     def swap_back() -> None:
         try:
@@ -84,7 +84,7 @@ def averaged(contents: Contents, parts: Parts) -> Iterator[None]:
     def swap(is_in: bool) -> None:
         with guard.lock:
             if guard.is_averaged != is_in:
-                copies.extend(_native.swap_in_average(params, averages)) if is_in else swap_back()
+                swap_in() if is_in else swap_back()
                 guard.is_averaged = is_in
                 _weights_have_changed(weights)
 
@@ -105,12 +105,14 @@ def groups_to_switch(contents: Contents, train: bool) -> set[int]:
     return {i for i, (name, g) in pairs if name == SCHEDULE_FREE and g["train_mode"] != train}
 
 
-def switch(contents: Contents, parts: Parts, train: bool, *, for_autograd: bool = True) -> None:
-    """Shows schedule-free's training point y, or its average x.
+def switch(
+    contents: Contents, parts: Parts, due: set[int], train: bool, for_autograd: bool
+) -> None:
+    """Shows schedule-free's training point y, or its average x, in the groups that are `due`.
 
     Each follows from the other and z, but only within rounding. So in eval mode the state keeps y.
     """
-    due, wrapper = groups_to_switch(contents, train), _zero.wrapper_around(contents, parts)
+    wrapper = _zero.wrapper_around(contents, parts)
     if not train or any(_keys.TRAINING_POINT in state for state in contents.state.values()):
         _refuse_fsdp1(contents)
     parts.masters.settle(contents)

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
-from stepwell import _torch_private
+from stepwell import _native, _torch_private
 from stepwell.optim import _averages, _checkpoint, _masters, _model_weights, _options, _tables
 from stepwell.optim._contents import Contents, Rule
 from stepwell.optim._driver import Driver
@@ -101,13 +101,14 @@ class Optimizer(_Torch):
         rule = self._rule.name if hasattr(self, "_rule") else type(self).__name__
         self._parts.partitions.check(rule, self.param_groups, self._in_backward)
 
-    @contextlib.contextmanager
-    def _between_steps(self, what: str) -> Iterator[Contents]:
-        """For whatever reads or writes the weights or the state of a whole step."""
-        with self._parts.guard.lock:
-            self._parts.guard.check(f"{what}()")
-            self._driver.check_is_between_steps(f"{what}()")
-            yield self._contents(what)
+    def _whole_contents(self, what: str) -> Contents:
+        """For whatever reads or writes the weights or the state of a whole step. Hold the lock."""
+        self._check_is_whole(what)
+        return self._contents(what)
+
+    def _check_is_whole(self, what: str) -> None:
+        self._parts.guard.check(f"{what}()")
+        self._driver.check_is_between_steps(f"{what}()")
 
     # The step.
 
@@ -232,12 +233,16 @@ class Optimizer(_Torch):
     def master_weight(self, p: Tensor) -> Tensor:
         """A new tensor with the fp32 value of a 16-bit weight. Other weights are just copied."""
         owner = (self._parts.whole and self._parts.whole()) or self
-        with owner._between_steps("master_weight") as contents:
-            return _masters.checked_value_of(contents, owner._parts.masters.find(contents, p))
+        with owner._parts.guard.lock:
+            contents = owner._whole_contents("master_weight")
+            if (member := _native.member_for(contents, p)) is None:
+                raise ValueError("master_weight: the tensor is not a parameter of this optimizer")
+            return _masters.checked_value_of(contents, member)
 
     def master_state_dict(self, model: torch.nn.Module) -> dict[str, Any]:
         """`model.state_dict()`, with the fp32 value of each 16-bit weight."""
-        with self._between_steps("master_state_dict") as contents:
+        with self._parts.guard.lock:
+            contents = self._whole_contents("master_state_dict")
             return _model_weights.weights_of(contents, model, averaged=False)
 
     def load_master_state_dict(
@@ -249,8 +254,8 @@ class Optimizer(_Torch):
         pass DTensors, or whole tensors on every rank. The moments stay as they are. Averages
         restart, unless `load_state_dict` has loaded them since the last step.
         """
-        with self._between_steps("load_master_state_dict") as contents:
-            keeper = self._parts.masters
+        with self._parts.guard.lock:
+            contents, keeper = self._whole_contents("load_master_state_dict"), self._parts.masters
             keeper.state_has_changed()
             self._parts.peers.rule_out_wrapper()
             _model_weights.load(contents, model, weights, strict, keeper.is_resuming)
@@ -269,26 +274,26 @@ class Optimizer(_Torch):
     def _contents_with_average(self, what: str) -> Contents:
         if self._parts.guard.is_averaged:
             return self._contents(what)
-        with self._between_steps(what) as contents:
-            if not _averages.has_moving_average(contents.groups):
-                raise RuntimeError(f"{what}: this optimizer keeps no average; give it ema_decay")
-            return contents
+        contents = self._whole_contents(what)
+        if not _averages.has_moving_average(contents.groups):
+            raise RuntimeError(f"{what}: this optimizer keeps no average; give it ema_decay")
+        return contents
 
     @contextlib.contextmanager
     def averaged(self) -> Iterator[None]:
         """Within it the weights are their averages. They come back bit for bit."""
-        contents, parts = self._contents_with_average("averaged"), self._parts
-        is_nested = parts.guard.is_averaged
-        with contextlib.nullcontext() if is_nested else _averages.averaged(contents, parts):
-            yield
+        with self._parts.guard.lock:
+            contents, parts = self._contents_with_average("averaged"), self._parts
+        yield from (None,) if parts.guard.is_averaged else _averages.averaged(contents, parts)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _switch(self, train: bool, *, for_autograd: bool = True) -> None:
         """Puts the schedule-free groups, if there are any, into train or eval mode."""
-        what = "train" if train else "eval"
-        if _averages.groups_to_switch(self._contents(what), train):
-            with self._between_steps(what) as contents:
-                _averages.switch(contents, self._parts, train, for_autograd=for_autograd)
+        with self._parts.guard.lock:
+            contents = self._contents("train" if train else "eval")
+            if due := _averages.groups_to_switch(contents, train):
+                self._check_is_whole(contents.operation)
+                _averages.switch(contents, self._parts, due, train, for_autograd)
 
     # Saving, copying and loading.
 
@@ -297,8 +302,8 @@ class Optimizer(_Torch):
 
         Called from another thread than the one that steps, it holds copies from between two steps.
         """
-        with self._between_steps("state_dict") as contents:
-            if is_needed_at_once(contents):
+        with self._parts.guard.lock:
+            if is_needed_at_once(contents := self._whole_contents("state_dict")):
                 self._parts.make_state(contents)
             return _checkpoint.portable(contents, self._parts, _Torch.state_dict(self))
 

@@ -8,11 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stepwell._native import StateSpec
+from stepwell._native import Adoption, StateSpec
 from stepwell._switch import Switch
 from stepwell._tensors import any_is_dtensor, is_dtensor
 from stepwell.optim import _bitsandbytes, _keys, _options, _state, _tables
-from stepwell.optim._adoption import Adoption
 from stepwell.optim._contents import Contents, Member, Rule
 from stepwell.optim._graphs import replace_gpu_settings
 from stepwell.optim._in_backward import SQUARES
@@ -147,11 +146,13 @@ def converted(
     for member, key in zip(new.members(), keys, strict=True):
         # torch.distributed.checkpoint stores a parameter's number as a string.
         if entry := rest.pop(key, None) or rest.pop(str(key), None):
+            entry = dict(entry)
             # PyTorch 2.11 fills in {} for a key of the live state that a flattened dict lacks.
-            if lacking := {k for k, v in entry.items() if isinstance(v, dict) and not v}:
+            if dict in map(type, entry.values()):
                 held = live.state.get(member.param, {})
-                lacking = {k for k in lacking if torch.is_tensor(held.get(k))}
-            entry = {k: v for k, v in entry.items() if k not in lacking}
+                for name in [k for k, v in entry.items() if type(v) is dict and not v]:
+                    if torch.is_tensor(held.get(name)):
+                        del entry[name]
             if is_foreign:
                 entry = _bitsandbytes.state_for(live.rules[member.group].name, entry)
             adopted = adoption.of(entry, member.param) if adoption else None

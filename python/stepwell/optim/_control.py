@@ -114,8 +114,8 @@ class Control:
     def check_is_whole(self, what: str) -> None:
         """Raises if the weights are those of half a step."""
         if not self.optimizer._parts.guard.is_averaged:
-            with self.optimizer._between_steps(what):
-                pass
+            with self.optimizer._parts.guard.lock:
+                self.optimizer._whole_contents(what)
 
     # Schedule-free's modes, which other rules ignore.
 
@@ -161,7 +161,8 @@ class Control:
 
     def restart_from_weights(self) -> None:
         """For weights that were loaded without their state: no low bits, and new averages."""
-        with self.optimizer._between_steps("load") as contents:
+        with self.optimizer._parts.guard.lock:
+            contents = self.optimizer._whole_contents("load")
             for member in contents.members():
                 if state := contents.state.get(member.param):
                     _masters.store(contents, member, member.param.detach())

@@ -63,7 +63,6 @@ def _captured_state(
             yield state, key, old
 
 
-@torch.no_grad()
 def load_in_place(
     optimizer: torch.optim.Optimizer,
     loaded: Mapping[str, Any],
@@ -89,7 +88,7 @@ def load_in_place(
     for own, group in zip(optimizer.param_groups, loaded["param_groups"], strict=False):
         replace_gpu_settings(own, group, spared, keep)
     for state, key, old in list(_captured_state(optimizer, loaded["state"]) if is_captured else ()):
-        local(old).copy_(local(state[key]))
+        local(old).detach().copy_(local(state[key]).detach())
         state[key] = old
     for old, value in settings.items():
-        old.fill_(value.item())
+        old.detach().fill_(value.item())

@@ -74,14 +74,6 @@ def checked_value_of(contents: Contents, member: Member) -> Tensor:
     return value
 
 
-def checked_value_or_weight(contents: Contents, member: Member) -> Tensor:
-    """The same, without a copy of a weight that has all its bits."""
-    state = contents.state.get(member.param, {})
-    if member.param.element_size() > 2 and _kind_in(state) == DType.none:
-        return member.param.detach()
-    return checked_value_of(contents, member)
-
-
 def _is_ready(state: Mapping[str, Any], kind: DType, param: Tensor) -> bool:
     """Whether the master of this type is there, and can be written as it is."""
     master = _state.master_in(state, kind, param)
@@ -132,20 +124,6 @@ class Keeper:
         self._dtypes: list[torch.dtype] | None = None  # Theirs, when they were found.
         self._has_placeholders = False
         self.is_resuming = False  # Whether state has been loaded since the last step.
-        self._places: dict[int, tuple[int, int, int]] = {}  # By id(): number, group and position.
-
-    def find(self, contents: Contents, param: Tensor) -> Member:
-        """Groups may change at any time, so a remembered place is checked before it is used."""
-        groups = contents.groups
-        number, index, position = self._places.get(id(param), (0, len(groups), 0))
-        held = groups[index]["params"][position : position + 1] if index < len(groups) else ()
-        if not (held and held[0] is param):
-            places = ((p, i, j) for i, g in enumerate(groups) for j, p in enumerate(g["params"]))
-            self._places = {id(p): (n, i, j) for n, (p, i, j) in enumerate(places)}
-            if id(param) not in self._places:
-                raise ValueError("master_weight: the tensor is not a parameter of this optimizer")
-            number, index, _ = self._places[id(param)]
-        return Member(number, index, param)
 
     def state_has_changed(self, *, has_placeholders: bool = False) -> None:
         self._dtypes, self._owners = None, []

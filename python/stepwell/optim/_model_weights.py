@@ -33,8 +33,8 @@ def _entries(contents: Contents, model: Module) -> tuple[dict[str, Any], set[int
         )
     entries = model.state_dict(keep_vars=True)
     entries |= {key: local(entry) for key, entry in entries.items() if _tables.is_handle(entry)}
-    own = {id(p) for p in contents.params() if not _tables.is_handle(p)}
-    if own and not (own := own.intersection(map(id, entries.values()))):
+    own = set(map(id, contents.params())).intersection(map(id, entries.values()))
+    if not (own or all(map(_tables.is_handle, contents.params()))):
         raise ValueError(f"{call}: the model has none of this optimizer's parameters")
     return entries, own
 
@@ -44,14 +44,13 @@ def weights_of(contents: Contents, model: Module, averaged: bool) -> dict[str, A
     entries, own = _entries(contents, model)
     done = _averages.in_fp32(contents, own, averaged)  # By id(), so tied weights stay one tensor.
     for key, entry in entries.items():
-        if id(entry) in done:
-            continue
-        if _is_narrow(entry):
-            _refuse_if_trained_elsewhere(contents.operation, key, entry)
-            done[id(entry)] = entry.detach().float()
-        else:  # A table's entry must stay the very tensor that its module marked.
+        if id(entry) not in done:
+            # A table's entry must stay the very tensor that its module marked.
             done[id(entry)] = entry.detach() if isinstance(entry, torch.nn.Parameter) else entry
-    entries |= {key: done[id(entry)] for key, entry in entries.items()}
+            if _is_narrow(entry):
+                _refuse_if_trained_elsewhere(contents.operation, key, entry)
+                done[id(entry)] = entry.detach().float()
+        entries[key] = done[id(entry)]
     return entries
 
 
@@ -133,9 +132,11 @@ def _checked_values(
     return values
 
 
-def _averages_in(state: Mapping[str, Any]) -> set[str]:
+def _averages_in(state: Mapping[str, Any]) -> tuple[str, ...]:
     """The moving average, and schedule-free's z. FTRL has a `z` too, which is no weight."""
-    return state.keys() & ((_keys.AVERAGE,) if "n" in state else (_keys.AVERAGE, "z"))
+    return (_keys.AVERAGE,) * (_keys.AVERAGE in state) + ("z",) * (
+        "z" in state and "n" not in state
+    )
 
 
 def restart_averages(state: dict[str, Any], value: Tensor) -> None:
@@ -153,13 +154,16 @@ def load(
     if not isinstance(weights, Mapping):
         raise TypeError(f"{_LOAD}: the weights must be a state dict, got {type(weights).__name__}")
     values = _checked_values(model, entries, weights, strict)
-    of_ours = {id(entries[key]): value for key, value in values.items() if id(entries[key]) in own}
-    rest = {key: value for key, value in values.items() if id(entries[key]) not in own}
-    for key, value in rest.items():
-        if _is_narrow(entries[key]) and not _is_narrow(value):
-            _refuse_if_trained_elsewhere(_LOAD, key, entries[key])
-    params = [p for p in contents.params() if id(p) in of_ours]
-    averaged = [] if is_resuming else [p for p in params if _averages_in(contents.state.get(p, {}))]
+    of_ours, rest = {}, {}  # By id() of the parameter, and by key.
+    for key, value in values.items():
+        if id(entry := entries[key]) in own:
+            of_ours[id(entry)] = value
+            continue
+        if _is_narrow(entry) and not _is_narrow(value):
+            _refuse_if_trained_elsewhere(_LOAD, key, entry)
+        rest[key] = value
+    states = () if is_resuming else contents.state.items()
+    averaged = [p for p, state in states if id(p) in of_ours and _averages_in(state)]
     restarting = [p for p in averaged if not local(p).equal(local(of_ours[id(p)]).to(local(p)))]
 
     def store(_: Contents, member: Member) -> None:
@@ -168,7 +172,7 @@ def load(
     def write() -> None:
         if to_load := rest if _torch_private.only_copies_on_load(model) else values:
             model.load_state_dict(to_load, strict=False)
-        torch.autograd.graph.increment_version(params)
+        torch.autograd.graph.increment_version([p for p in contents.params() if id(p) in of_ours])
         _native.store_weights(contents, of_ours, store)
         for param in restarting:
             restart_averages(contents.state[param], of_ours[id(param)])
