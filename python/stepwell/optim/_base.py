@@ -365,6 +365,7 @@ class Optimizer(_Torch):
         names = ("process_group", "in_backward")
         self._take_options({name: state.pop(f"_{name}", None) for name in names}, _options.DEFAULTS)
         self._parts.whole = whole
+        self._parts.masters.state_has_changed(has_placeholders=True)  # The original may have had.
         vars(self._parts.loss_scaling).update(state.pop("_loss_scaling", {}))
         self._parts.loss_scaling.is_inherited |= state.pop("loss_scale_is_unclaimed", False)
         if state.pop("_combined", None) is not None:  # That gives a member its state.

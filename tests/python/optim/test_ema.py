@@ -108,6 +108,16 @@ def test_averaged_swaps_the_average_in_and_the_weights_back(dtype):
     optimizer.step()
 
 
+def test_a_copy_of_an_optimizer_that_has_only_served_as_a_template_starts_its_average():
+    model = Linear(3, 1, bias=False)
+    optimizer = optim.SGD(model.parameters(), lr=1, ema_decay=0.5)
+    get_state_dict(model, optimizer)
+    twin_model, twin = copy.deepcopy((model, optimizer))
+    twin_model.weight.grad = torch.ones(1, 3)
+    twin.step()
+    torch.testing.assert_close(twin.ema_state_dict(twin_model)["weight"], model.weight - 0.5)
+
+
 def test_the_average_cannot_become_the_weights_of_a_resumed_run(tmp_path):
     model = Linear(8, 8, dtype=torch.bfloat16)
     groups = [{"params": [model.weight], "ema_decay": 0.9}, {"params": [model.bias]}]
