@@ -258,10 +258,10 @@ void swap_in(nb::handle contents, nb::handle ask, Objects params, Objects copies
 
 void swap_out(const Objects& params, const Objects& copies) {
   Switch call("swap_back");
-  std::vector<AveragedWeight> weights;
-  for (std::size_t i = 0; i < params.size(); ++i) {
-    weights.push_back(
-        {.weight = call.view(params[i], "weight", i), .kept = call.view(copies[i], "kept", i)});
+  std::vector<AveragedWeight> weights(params.size());
+  for (std::size_t i = 0; i < weights.size(); ++i) {
+    weights[i].weight = call.view(params[i], "weight", i);
+    weights[i].kept = call.view(copies[i], "kept", i);
   }
   call.run(swap_back, weights);
 }
