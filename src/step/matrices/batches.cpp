@@ -8,12 +8,9 @@ namespace stepwell::stepping {
 namespace {
 
 /// The scratch memory that a batch may take, unless one weight for each process needs more. On a
-/// CPU it should stay in the cache. A GPU needs enough work for each launch, within a share of the
-/// weights' own size.
+/// CPU it should stay in the cache. A GPU needs enough work for each launch.
 constexpr std::int64_t kCpuScratchBytes = 8 << 20;
-constexpr std::int64_t kMinGpuScratchBytes = 16 << 20;
-constexpr std::int64_t kMaxGpuScratchBytes = 256 << 20;
-constexpr double kGpuScratchBytesPerWeight = 0.5;
+constexpr std::int64_t kGpuScratchBytes = 128 << 20;
 
 /// With a side this short, bf16 products would save little, and fp32 allows fewer of them.
 constexpr std::int64_t kSmallSide = 64;
@@ -77,11 +74,9 @@ auto key_of(const MatrixBatch& batch) {
 }
 
 /// How many matrices fit in the scratch memory of each process.
-std::int64_t capacity_of(const MatrixBatch& batch, double weights_in_all) {
-  const auto share = static_cast<std::int64_t>(weights_in_all * kGpuScratchBytesPerWeight);
-  const std::int64_t budget = batch.kind.device.type == DeviceType::cuda
-                                  ? std::clamp(share, kMinGpuScratchBytes, kMaxGpuScratchBytes)
-                                  : kCpuScratchBytes;
+std::int64_t capacity_of(const MatrixBatch& batch) {
+  const std::int64_t budget =
+      batch.kind.device.type == DeviceType::cuda ? kGpuScratchBytes : kCpuScratchBytes;
   const std::int64_t each =
       batch.team.size * batch.kind.bytes() + NewtonSchulz::work_bytes(batch.kind, 1);
   // Threads take whole matrices, so a power of two keeps them all busy.
@@ -98,7 +93,6 @@ std::vector<MatrixBatch> make_batches(const base::Call& call, std::span<const Pa
     if (is_muon(groups[i])) check_muon_settings(call, std::get<rules::Muon>(groups[i].rule), i);
   }
   std::vector<MatrixBatch> singles;
-  double weights_in_all = 0;
   for (std::size_t i = 0; i < parameters.size(); ++i) {
     const Parameter& parameter = parameters[i];
     const auto* settings = std::get_if<rules::Muon>(&groups[parameter.group].rule);
@@ -106,9 +100,8 @@ std::vector<MatrixBatch> make_batches(const base::Call& call, std::span<const Pa
     const std::uint32_t id = parameter.id.value_or(static_cast<std::uint32_t>(i));
     check_matrix(call, id, parameter, settings->stacked);
     MatrixBatch single = batch_of(call, id, parameter, settings->stacked, products);
-    const std::int64_t size = single.count * single.kind.rows * single.kind.columns;
-    weights_in_all += static_cast<double>(size);
-    if (size > 0) singles.push_back(std::move(single));
+    if (single.count * single.kind.rows * single.kind.columns > 0)
+      singles.push_back(std::move(single));
   }
   std::ranges::sort(singles, {}, [](const MatrixBatch& single) {
     return std::pair(key_of(single), single.members[0].id);
@@ -116,7 +109,7 @@ std::vector<MatrixBatch> make_batches(const base::Call& call, std::span<const Pa
 
   std::vector<MatrixBatch> batches;
   for (MatrixBatch& single : singles) {
-    const std::int64_t capacity = capacity_of(single, weights_in_all), ranks = single.team.size;
+    const std::int64_t capacity = capacity_of(single), ranks = single.team.size;
     if (batches.empty() || key_of(batches.back()) != key_of(single) ||
         batches.back().count + single.count > capacity * ranks) {
       batches.push_back(std::move(single));
