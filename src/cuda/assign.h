@@ -11,19 +11,26 @@ namespace stepwell::cuda {
 struct Assignment {
   std::size_t kernel;
   std::int64_t tiles;
+  std::int64_t longest_run;
 };
 
 template <class Shape>
-Assignment assign_to(const Job& job, const Sparse* sparse) {
-  return {Singles::kId<Update<Shape>>, Update<Shape>::tiles(job, sparse)};
+Assignment assign_to(std::size_t kernel, const Job& job, const Sparse* sparse = nullptr) {
+  return {kernel, Update<Shape>::tiles(job, sparse), Update<Shape>::kLongestRun};
+}
+
+/// For a job that has no kernel of its own.
+template <class T>
+Assignment assign_shared(const Job& job, const Sparse* sparse) {
+  return sparse || job.paths.offset
+             ? assign_to<GeneralShape<T>>(Singles::kId<Update<GeneralShape<T>>>, job, sparse)
+             : assign_to<ContiguousShape<T>>(Singles::kId<Update<ContiguousShape<T>>>, job);
 }
 
 inline Assignment assign(const Job& job, const Sparse* sparse) {
-  if (job.formats[kWeight] == format::kId<format::F64>) {
-    return assign_to<GeneralShape<double>>(job, sparse);
-  }
-  if (sparse || job.paths.offset) return assign_to<GeneralShape<float>>(job, sparse);
-  Assignment found = assign_to<ContiguousShape>(job, nullptr);
+  if (job.formats[kWeight] == format::kId<format::F64>) return assign_shared<double>(job, sparse);
+  Assignment found = assign_shared<float>(job, sparse);
+  if (sparse || job.paths.offset) return found;
   const auto operands =
       static_cast<std::size_t>(std::ranges::find(job.formats, kAbsent) - job.formats);
   rule::All::for_each([&]<class Rule>() {
@@ -31,7 +38,7 @@ inline Assignment assign(const Job& job, const Sparse* sparse) {
     fused::All::for_each([&]<class Formats>() {
       if constexpr (fused::kHasKernel<Rule, Formats>) {
         if (!format::fuses<Formats>(job.formats, operands)) return;
-        found = {kFusedId<Rule, Formats>, Update<FusedShape<Rule, Formats>>::tiles(job, nullptr)};
+        found = assign_to<FusedShape<Rule, Formats>>(kFusedId<Rule, Formats>, job);
       }
     });
   });

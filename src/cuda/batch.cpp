@@ -13,10 +13,6 @@ namespace {
 /// does the order in which the norm is added up.
 constexpr std::int64_t kFullGrid = 4096;
 
-/// A block's most tiles: enough to pay for finding its job, and few enough that no block runs on
-/// long after the others.
-constexpr std::int64_t kMaxUpdateTiles = 8;
-
 constexpr std::size_t kControlBytes = (sizeof(Control) + 15) / 16 * 16;
 
 constexpr std::int64_t divide_up(std::int64_t a, std::int64_t b) { return (a + b - 1) / b; }
@@ -80,8 +76,9 @@ void Batch::add(Job job, bool outside_norm) {
   if (job.work == rule::Work::average) return;
   if (job.work != rule::Work::update)
     return updates_[Singles::kId<Switch>].add(ref, Switch::tiles(job));
-  const auto [kernel, tiles] = assign(job, sparse);
+  const auto [kernel, tiles, longest_run] = assign(job, sparse);
   updates_[kernel].add(ref, tiles);
+  updates_[kernel].longest_run = longest_run;
 }
 
 /// The table and its scratch memory on the GPU, with the rows of sparse gradients summed.
@@ -218,7 +215,8 @@ void Batch::update() const {
   upload_->launch(Singles::kId<Prepare>, norm_, 1);
   const auto launch = [&](std::size_t kernel) {
     const Line& line = updates_[kernel];
-    const std::int64_t each = std::min(line.tiles / kFullGrid + 1, kMaxUpdateTiles);
+    if (line.tiles == 0) return;
+    const std::int64_t each = std::min(line.tiles / kFullGrid + 1, line.longest_run);
     upload_->launch(kernel, line, divide_up(line.tiles, each), each);
   };
   for (std::size_t kernel = 0; kernel < kKernels; ++kernel) {

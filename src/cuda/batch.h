@@ -7,7 +7,7 @@
 #include <span>
 #include <vector>
 
-#include "cuda/descriptors.h"
+#include "cuda/grid.h"
 #include "cuda/resident.h"
 
 namespace stepwell::cuda {
@@ -90,6 +90,7 @@ class Batch {
   struct Line {
     std::vector<Entry> entries;
     std::int64_t tiles = 0;
+    std::int64_t longest_run = kLongestRun;
     List<Entry> placed;
 
     void add(Ref<Job> job, std::int64_t job_tiles);

@@ -24,15 +24,21 @@
 #ifdef __CUDA_ARCH__
 #define STEPWELL_UNROLL _Pragma("unroll")
 #define STEPWELL_KEEP_LOOP _Pragma("unroll 1")
+#define STEPWELL_INLINE_LAMBDA __attribute__((always_inline))
 #else
 #define STEPWELL_UNROLL
 #define STEPWELL_KEEP_LOOP
+#define STEPWELL_INLINE_LAMBDA
 #endif
 
 namespace stepwell::cuda {
 
 inline constexpr int kCrew = 8;
 inline constexpr int kCrews = kThreads / kCrew;
+
+/// A block's most tiles: enough to pay for finding its job, and few enough that no block runs on
+/// long after the others.
+inline constexpr std::int64_t kLongestRun = 4;
 
 struct NoSharedMemory {};
 

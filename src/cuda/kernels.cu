@@ -35,11 +35,13 @@ struct DeviceCrew {
   __device__ __forceinline__ bool try_exchange(First first, GivesUp gives_up, Second second) const {
     const int member = threadIdx.x % kCrew;
     auto state = first(member);
+    if constexpr (decltype(state)::kHasPeaks) {
 #pragma unroll
-    for (format::Peaks& peaks : state.peaks) {
+      for (format::Peaks& peaks : state.peaks) {
 #pragma unroll
-      for (int distance = 1; distance < kCrew; distance *= 2) {
-        peaks.top = max(peaks.top, __shfl_xor_sync(~0u, peaks.top, distance));
+        for (int distance = 1; distance < kCrew; distance *= 2) {
+          peaks.top = max(peaks.top, __shfl_xor_sync(~0u, peaks.top, distance));
+        }
       }
     }
     if (__any_sync(~0u, gives_up(state))) return false;

@@ -2,7 +2,7 @@
 //
 // A step updates each tensor in one pass, and launches each kernel that it needs once. Common rules
 // and formats have a kernel of their own. Other contiguous tensors share one that chooses as it
-// runs. The general one is the slowest, and serves fp64, sparse gradients and all other strides.
+// runs. The general one is the slowest, and serves sparse gradients and all other strides.
 //
 // The build fails if a kernel spills registers, and tests/cpp/kernel_ptx.cmake checks the rest. The
 // tests run this code on tests/cpp/simulator.cpp, which has no warp shuffles, upload kernel or CUB.
@@ -38,7 +38,14 @@ using ForAdam =
              Fused<Stochastic<Bf16>, Nearest<Bf16>, F32>, Fused<Tracked<Fp16>, Nearest<Fp16>, F32>,
              Fused<Tracked<Bf16>, Nearest<Bf16>, F32>>;
 
-using All = decltype(ForEveryRule{} | ForAdamAndMomentum{} | ForAdam{});
+/// The "weight" of Muon's direction is a matrix in scratch memory, which is then the "gradient" of
+/// its move. That has neither a master nor random rounding.
+using ForMuonDirection =
+    TypeList<Fused<Nearest<Bf16>, F32, F32>, Fused<Nearest<Bf16>, Nearest<Bf16>, F32>>;
+using ForMuonMove = TypeList<Fused<F32, Nearest<Bf16>, F32>>;
+
+using All = decltype(ForEveryRule{} | ForAdamAndMomentum{} | ForAdam{} | ForMuonDirection{} |
+                     ForMuonMove{});
 
 template <class T, class... Listed>
 constexpr bool is_in(TypeList<Listed...>) {
@@ -49,9 +56,10 @@ constexpr bool is_in(TypeList<Listed...>) {
 /// hundred pairs would take nvcc minutes, so the others share that of ContiguousShape.
 template <class Rule, class Formats>
 inline constexpr bool kHasKernel = [] {
+  if (is_in<Formats>(ForMuonDirection{})) return std::is_same_v<Rule, rule::MuonDirection>;
+  if (is_in<Formats>(ForMuonMove{})) return std::is_same_v<Rule, rule::MuonMove>;
   if (std::is_same_v<Rule, rule::Adam>) return true;
   if (is_in<Formats>(ForAdamAndMomentum{})) return std::is_same_v<Rule, rule::Momentum>;
-  // Its weight is a matrix in scratch memory, which has neither a master nor random rounding.
   if (std::is_same_v<Rule, rule::MuonDirection>)
     return std::is_same_v<Formats, Fused<F32, F32, F32>>;
   using Moment = typename Formats::Moment;
@@ -61,11 +69,11 @@ inline constexpr bool kHasKernel = [] {
 }();
 }  // namespace fused
 
-using Singles =
-    decltype(TypeList<ListRows, SumRows, Norm, Total, Prepare, Convert, Average, Switch,
-                      MatrixSquares, MatrixScale, MatrixDiagonals, Update<ContiguousShape>,
-                      Update<GeneralShape<float>>, Update<GeneralShape<double>>>{} |
-             FactorKernels{});
+using Singles = decltype(TypeList<ListRows, SumRows, Norm, Total, Prepare, Convert, Average, Switch,
+                                  MatrixSquares, MatrixScale, MatrixDiagonals,
+                                  Update<ContiguousShape<float>>, Update<ContiguousShape<double>>,
+                                  Update<GeneralShape<float>>, Update<GeneralShape<double>>>{} |
+                         FactorKernels{});
 
 template <class Rule, class Formats>
 inline constexpr std::size_t kFusedId =

@@ -36,9 +36,11 @@ class Norm {
   template <class Block>
   STEPWELL_INLINE static void run(const Launch& launch, Shared& shared, Block& block) {
     using namespace format;
-    sum_over_threads(block, shared, launch.control().partial_sums[block.index()], [&](int thread) {
+    // Backwards, so that the update finds its first gradients in the cache.
+    const std::int64_t index = launch.blocks - 1 - block.index();
+    sum_over_threads(block, shared, launch.control().partial_sums[index], [&](int thread) {
       SquareSum sum = SquareSum::empty();
-      for_each_piece(launch, block.index(), [&](const Job& job, std::int64_t at, std::int64_t end) {
+      for_each_piece(launch, index, [&](const Job& job, std::int64_t at, std::int64_t end) {
         Choice<true, F32, F64, Nearest<Bf16>, Nearest<Fp16>>::dispatch(
             job.formats[kGrad], [&]<class F>() {
               STEPWELL_KEEP_LOOP
@@ -78,10 +80,18 @@ class Norm {
     if (job.paths.offset) grad.main = Path::of(launch, launch[job.paths].main[kGrad]);
 
     Pack<Choice<false, F>, T, kWidth> packs[kPacks];
-    STEPWELL_UNROLL
-    for (int p = 0; p < kPacks; ++p) {
-      const std::int64_t first = ((tile * kPacks + p) * kThreads + thread) * kWidth;
-      packs[p].fetch(grad, Place::within<kWidth>(first, 0, size, size));
+    constexpr int kTile = kPacks * kThreads * kWidth;
+    const auto fetch = [&](auto place_at) {
+      STEPWELL_UNROLL
+      for (int p = 0; p < kPacks; ++p) {
+        packs[p].fetch(grad, place_at(tile * kTile + (p * kThreads + thread) * kWidth));
+      }
+    };
+    if (grad.main.contiguous() && (tile + 1) * kTile <= size &&
+        reinterpret_cast<std::uintptr_t>(grad.stream.main) % 16 == 0) {
+      fetch([&](std::int64_t first) { return Place::whole<kWidth>(first); });
+    } else {
+      fetch([&](std::int64_t first) { return Place::within<kWidth>(first, 0, size, size); });
     }
     STEPWELL_UNROLL
     for (const auto& pack : packs) {
@@ -93,7 +103,7 @@ class Norm {
       for (const T x : values) plain += x * x;
       if (plain > T{0x1p-100f} && plain < T{0x1p127f}) {
         sum.medium += plain;
-      } else {
+      } else if (!pack.is_zero()) {  // As most of an embedding's gradient is.
         STEPWELL_UNROLL
         for (const T x : values) add_exactly(x, sum);
         if (!sum.finite()) sum.note_nonfinite(job.id);

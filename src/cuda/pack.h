@@ -2,7 +2,7 @@
 // only by constants, once loops are unrolled, so that they stay in registers.
 #pragma once
 
-#include "cuda/grid.h"
+#include "cuda/path.h"
 #include "formats/random.h"
 
 namespace stepwell::cuda {
@@ -12,39 +12,18 @@ STEPWELL_INLINE std::int64_t find_row(const Sparse& sparse, std::uint64_t row) {
   return partition_point(sparse.count, [&](std::int64_t i) { return sparse.sorted_rows[i] < row; });
 }
 
-/// Finds an array's elements in memory, along its strides.
-struct Path {
-  const Axis* axes = nullptr;
-  std::uint32_t rank = 0;
-
-  STEPWELL_INLINE static Path of(const Launch& launch, List<Axis> list) {
-    return {launch.address(list.first), list.count};
-  }
-
-  STEPWELL_INLINE bool contiguous() const { return rank == 0; }
-
-  STEPWELL_INLINE std::int64_t offset_of(std::int64_t element) const {
-    std::int64_t offset = rank == 0 ? element : 0;
-    STEPWELL_KEEP_LOOP
-    for (std::uint32_t axis = 0; axis < rank; ++axis) {
-      const std::int64_t rest = element / axes[axis].size;
-      offset += (element - rest * axes[axis].size) * axes[axis].stride;
-      element = rest;
-    }
-    return offset;
-  }
-};
-
 /// A thread's pack starts at element `first`. Counted from there, the thread updates [begin, end),
 /// and the tensor has the elements [0, held).
 struct Place {
   std::int64_t first;
   int begin, end, held;
   bool is_whole = false;  // Known to have all its elements, at addresses that suit vector loads.
+  bool has_next = false;  // Whether the thread's next pack is a whole one, `stride` further on.
+  int stride = 0;
 
   template <int kWidth>
-  STEPWELL_INLINE static Place whole(std::int64_t first) {
-    return {first, 0, kWidth, kWidth, true};
+  STEPWELL_INLINE static Place whole(std::int64_t first, bool has_next = false, int stride = 0) {
+    return {first, 0, kWidth, kWidth, true, has_next, stride};
   }
 
   template <int kWidth>
@@ -57,7 +36,9 @@ struct Place {
   }
 
   STEPWELL_INLINE bool has(int i) const { return i >= begin && i < end; }
-  STEPWELL_INLINE Place all_held() const { return {first, 0, held, held, is_whole}; }
+  STEPWELL_INLINE Place all_held() const {
+    return {first, 0, held, held, is_whole, has_next, stride};
+  }
 };
 
 template <class T>
@@ -66,6 +47,13 @@ STEPWELL_INLINE T* in_global_memory(std::byte* address) {
   __builtin_assume(__isGlobal(address));
 #endif
   return reinterpret_cast<T*>(address);
+}
+
+/// Starts to bring `address` into the L2 cache, without waiting or taking a register.
+STEPWELL_INLINE void prefetch([[maybe_unused]] const void* address) {
+#ifdef __CUDA_ARCH__
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(address)));
+#endif
 }
 
 template <int kWords>
@@ -85,6 +73,13 @@ class Raw {
       const int bit = i * 8 * int{sizeof(Stored)};
       return static_cast<std::uint32_t>(static_cast<Stored>(words_[bit / 32] >> bit % 32));
     }
+  }
+
+  STEPWELL_INLINE bool is_zero() const {
+    std::uint32_t bits = 0;
+    STEPWELL_UNROLL
+    for (const std::uint32_t word : words_) bits |= word;
+    return bits == 0;
   }
 
   /// Once for each element.
@@ -114,6 +109,9 @@ class Raw {
         if (bytes == 1) transfer_as<kLoad, std::uint8_t>(array, path, place);
       }
     }
+    if (kLoad && place.has_next && bytes > 0) {
+      prefetch(array + place.first * bytes + place.stride * bytes);
+    }
   }
 
  private:
@@ -140,17 +138,28 @@ class Raw {
     } else {
       STEPWELL_UNROLL
       for (int i = 0; i < kWidth; ++i) {
-        if (!place.has(i)) continue;
-        Stored& element = *in_global_memory<Stored>(array + (place.first + i) * kBytes);
-        if constexpr (kLoad) put<Stored>(i, element);
-        if constexpr (!kLoad) element = static_cast<Stored>(get<Stored>(i));
+        if (place.has(i)) transfer_one<kLoad, Stored>(i, array, place.first + i);
       }
     }
   }
 
-  /// Locating an element takes much code, so this loop stays rolled, and picks registers by masks.
+  template <bool kLoad, class Stored>
+  STEPWELL_INLINE void transfer_one(int i, std::byte* array, std::int64_t offset) {
+    Stored& element = *in_global_memory<Stored>(array + offset * std::int64_t{sizeof(Stored)});
+    if constexpr (kLoad) put<Stored>(i, element);
+    if constexpr (!kLoad) element = static_cast<Stored>(get<Stored>(i));
+  }
+
   template <bool kLoad, class Stored>
   STEPWELL_INLINE void follow(std::byte* array, const Path& path, const Place& place) {
+    if (path.uses_cursor && place.end - place.begin == kWidth) {
+      if (Cursor cursor(path, place.first); cursor.reach() >= kWidth) {
+        STEPWELL_UNROLL
+        for (int i = 0; i < kWidth; ++i) transfer_one<kLoad, Stored>(i, array, cursor.next());
+        return;
+      }
+    }
+    // Locating an element takes much code, so this loop stays rolled, and picks registers by masks.
     using U = decltype(get<Stored>(0));
     Raw<kWidth, kMaxBytes> before = *this;
     STEPWELL_KEEP_LOOP
@@ -214,6 +223,13 @@ struct NeverNan {
   }
 };
 
+/// The formats that test for NaN when they round. A GPU rounds to fp16 in one instruction.
+template <class Format>
+inline constexpr bool kTestsForNan =
+    format::Scaled<Format> || std::is_same_v<Format, format::Split>;
+template <template <class> class Format>
+inline constexpr bool kTestsForNan<Format<format::Bf16>> = true;
+
 /// kWidth values of type T, on their way from and to an array in one of Formats.
 template <class Formats, class T, int kWidth>
 class Pack {
@@ -221,13 +237,15 @@ class Pack {
   using Values = T[kWidth];
 
   /// The usual case has no NaN, and no element that its block must cut down.
-  template <bool kIsUsual>
-  using Lane = std::conditional_t<kIsUsual, NeverNan, T>;
+  template <bool kIsUsual, class F>
+  using Lane = std::conditional_t<kIsUsual && kTestsForNan<F>, NeverNan, T>;
 
   /// Only starts the loads, so that those of several packs are in flight together.
   STEPWELL_INLINE void fetch(const Array& array, const Place& place) {
     transfer<true>(array, place, main_, extra_);
-    if (has_scale(array.format) && place.held > 0) scale_ = *scale_at(array, place);
+    if (!has_scale(array.format) || place.held == 0) return;
+    scale_ = *scale_at(array, place);
+    if (place.has_next) prefetch(scale_at(array, place) + place.stride / format::kBlock);
   }
 
   STEPWELL_INLINE void decode(format::Id id, Values& values) const {
@@ -255,13 +273,16 @@ class Pack {
       if constexpr (format::Scaled<F>) {
         STEPWELL_UNROLL
         for (int i = 0; i < kWidth; ++i) {
-          const Lane<kIsUsual> value{values[i]};
+          const Lane<kIsUsual, F> value{values[i]};
           result.add({F::grid_point(F::dither(value, draw<F>(key, place, i, operand)) >> 16)});
         }
       }
     });
     return result;
   }
+
+  /// Whether all bits in the main array are.
+  STEPWELL_INLINE bool is_zero() const { return main_.is_zero(); }
 
   STEPWELL_INLINE std::uint32_t old_top() const {
     return scale_ >> format::Block8<false>::kDroppedBits;
@@ -301,7 +322,7 @@ class Pack {
       STEPWELL_UNROLL
       for (int i = 0; i < kWidth; ++i) {
         const decltype(lane::to_bits(T{})) chance = draw<F>(key, place, i, operand);
-        const Lane<kIsUsual> value{values[i]};
+        const Lane<kIsUsual, F> value{values[i]};
         if constexpr (format::Scaled<F>) {
           std::uint32_t dithered = F::dither(value, chance) >> 16;
           if constexpr (!kIsUsual) dithered = F::cut_to(dithered, crew_top);

@@ -38,6 +38,13 @@ class Prepare {
       each(launch.entries, thread,
            [&](const Entry& entry) { prepare(launch, launch[entry.job], shared.faults[thread]); });
     });
+    for (int gap = 1; gap < kThreads; gap *= 2) {  // Brings the first fault to the front.
+      block.threads([&](int thread) {
+        if (thread % (2 * gap) != 0) return;
+        const Fault later = shared.faults[thread + gap];
+        shared.faults[thread].note(later.site, later.value);
+      });
+    }
     block.threads([&](int thread) {
       if (thread != 0) return;
       control.fault = first_fault(control, shared);
@@ -133,8 +140,7 @@ class Prepare {
   }
 
   STEPWELL_INLINE static Fault first_fault(const Control& control, const Shared& shared) {
-    Fault fault{};
-    for (const Fault& found : shared.faults) fault.note(found.site, found.value);
+    Fault fault = shared.faults[0];
     if (!control.policy.can_divide(*control.status)) {
       fault.note({control.scale_message, UINT32_MAX}, control.policy.divisor(*control.status));
     }

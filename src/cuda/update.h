@@ -59,9 +59,9 @@ struct GeneralShape<double> {
   static constexpr int kWidth = 2;
 };
 
-/// Any rule and formats of float, on contiguous tensors. All threads of a block take the same
-/// branches, and the loads of all operands still overlap.
-struct ContiguousShape : GeneralShape<float> {
+/// Any rule and formats, on contiguous tensors. All threads of a block take the same branches.
+template <class T>
+struct ContiguousShape : GeneralShape<T> {
   static constexpr bool kGeneral = false;
 };
 
@@ -71,6 +71,12 @@ class Update {
   using Shared = NoSharedMemory;
   static constexpr int kWidth = Shape::kWidth;
   static constexpr std::int64_t kUnit = kCrew * kWidth;  // The elements of one crew.
+  static constexpr bool kHasOneRule = Shape::Rules::kSize == 1;
+  // With 8-bit moments, or with choices to make, the instructions take about as long as the memory.
+  // So whole tiles have a path of their own, which also prefetches the next.
+  static constexpr bool kHasUsualPath =
+      !Shape::kGeneral && (!kHasOneRule || Shape::template Moment<0>::kScaled);
+  static constexpr std::int64_t kLongestRun = (kHasUsualPath ? 2 : 1) * cuda::kLongestRun;
 
   /// The most units that one row can touch.
   STEPWELL_INLINE static std::int64_t units_per_row(const Sparse& sparse) {
@@ -89,38 +95,13 @@ class Update {
   template <class Block>
   STEPWELL_INLINE static void run(const Launch& launch, Shared&, Block& block) {
     if (launch.control().skipped) return;
-    for_each_piece(launch, block.index(), [&](const Job& found, std::int64_t at, std::int64_t end) {
-      // In registers where there is room: a load of these would queue behind the elements' loads.
-      const Held<Job, kHasOneRule> job = found;
-      const Held<Prepared, kHasOneRule> prepared = launch.control().prepared[job.number];
-      std::uint32_t terms = 0;  // Of the checksum.
-      [[maybe_unused]] const std::int64_t usual = kHasUsualPath ? whole_tiles(job) : 0;
-      STEPWELL_KEEP_LOOP
-      for (; at < end; ++at) {
-        block.template crews<!Shape::kGeneral>([&](auto& crew) {
-          const std::int64_t slot = at * kCrews + crew.index();
-          if constexpr (Shape::kGeneral) {
-            run_general(launch, job, prepared, slot, crew, terms);
-          } else {
-            if constexpr (kHasUsualPath) {
-              if (at < usual && try_usual_unit(launch, job, prepared, slot, crew, terms)) return;
-            }
-            run_unit(launch, job, prepared, slot, 0, job.size, kAnyRow, crew, terms);
-          }
-        });
-      }
-      if constexpr (Shape::Weight::kMayBeSplit) {
-        const bool is_lazy = Shape::kGeneral && job.sparse.offset && launch[job.sparse].lazy;
-        if (job.checksum && !is_lazy) block.add(job.checksum, terms);
-      }
-    });
+    const auto visit = [&](const Job& job, std::int64_t at, std::int64_t end)
+                           STEPWELL_INLINE_LAMBDA { run_tiles(launch, job, at, end, block); };
+    for_each_piece(launch, block.index(), visit);
   }
 
  private:
   using T = typename Shape::Value;
-  static constexpr bool kHasOneRule = Shape::Rules::kSize == 1;
-  // Only with 8-bit moments do the instructions take about as long as the memory.
-  static constexpr bool kHasUsualPath = kHasOneRule && Shape::template Moment<0>::kScaled;
   static constexpr std::int64_t kAnyRow = -1;
   template <class Record, bool kHasRoom>
   using Held = std::conditional_t<kHasRoom, Record, const Record&>;
@@ -137,6 +118,37 @@ class Update {
     format::Peaks peaks[kMaxMoments];
     std::uint32_t old_tops[kMaxMoments];
   };
+
+  template <class Block>
+  STEPWELL_INLINE static void run_tiles(const Launch& launch, const Job& found, std::int64_t at,
+                                        std::int64_t end, Block& block) {
+    // In registers where there is room: a load of these would queue behind the elements' loads.
+    const Held<Job, kHasOneRule> job = found;
+    const Held<Prepared, kHasOneRule> prepared = launch.control().prepared[job.number];
+    std::uint32_t terms = 0;  // Of the checksum.
+    [[maybe_unused]] const std::int64_t usual =
+        kHasUsualPath ? clamped<std::int64_t>(whole_tiles(job), 0, end) : 0;
+    STEPWELL_KEEP_LOOP
+    for (; at < end; ++at) {
+      block.template crews<!Shape::kGeneral>([&](auto& crew) STEPWELL_INLINE_LAMBDA {
+        const std::int64_t slot = at * kCrews + crew.index();
+        if constexpr (Shape::kGeneral) {
+          run_general(launch, job, prepared, slot, crew, terms);
+        } else {
+          if constexpr (kHasUsualPath) {
+            const bool has_next = at + 1 < usual;
+            if (at < usual && try_usual_unit(launch, job, prepared, slot, has_next, crew, terms))
+              return;
+          }
+          run_unit(launch, job, prepared, slot, 0, job.size, kAnyRow, crew, terms);
+        }
+      });
+    }
+    if constexpr (Shape::Weight::kMayBeSplit) {
+      const bool is_lazy = Shape::kGeneral && job.sparse.offset && launch[job.sparse].lazy;
+      if (job.checksum && !is_lazy) block.add(job.checksum, terms);
+    }
+  }
 
   /// Under a lazy gradient, a unit belongs to the first row that touches it. Its crew takes those
   /// rows one after the other, as the CPU does, which matters to the bits of 8-bit moments.
@@ -169,8 +181,13 @@ class Update {
   }
 
   STEPWELL_INLINE static Array array(const Launch& launch, const Job& job, int operand) {
-    if constexpr (Shape::kGeneral) return Array::of(launch, job, operand);
-    if constexpr (!Shape::kGeneral) return {job.streams.of[operand], job.formats[operand], {}, {}};
+    if constexpr (Shape::kGeneral) {
+      Array result = Array::of(launch, job, operand);
+      result.main.uses_cursor = result.extra.uses_cursor = true;
+      return result;
+    } else {
+      return {job.streams.of[operand], job.formats[operand], {}, {}};
+    }
   }
 
   /// A pack of a sparse gradient comes row by row from the sums, and so usually in one piece.
@@ -257,9 +274,9 @@ class Update {
   template <class Crew>
   STEPWELL_INLINE static bool try_usual_unit(const Launch& launch, const Job& job,
                                              const Prepared& prepared, std::int64_t unit,
-                                             Crew& crew, std::uint32_t& terms) {
+                                             bool has_next, Crew& crew, std::uint32_t& terms) {
     const auto place_of = [&](int member) {
-      return Place::whole<kWidth>(unit * kUnit + member * kWidth);
+      return Place::whole<kWidth>(unit * kUnit + member * kWidth, has_next, kUnit * kCrews);
     };
     return crew.try_exchange(
         [&](int member) { return compute<true>(launch, job, prepared, place_of(member), kAnyRow); },

@@ -72,4 +72,19 @@ STEPWELL_INLINE L flush_subnormal(L x) {
   return from_bits(zero_unless_any(to_bits(x), exponent_mask, to_bits(x)));
 }
 
+#ifdef __CUDA_ARCH__
+/// A GPU's own conversions. As with its arithmetic, every NaN comes out as the same one.
+STEPWELL_INLINE float widen_fp16_in_hardware(std::uint32_t bits) {
+  float x;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(static_cast<std::uint16_t>(bits)));
+  return x;
+}
+
+STEPWELL_INLINE std::uint32_t round_fp16_in_hardware(float x) {
+  std::uint16_t bits;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(x));
+  return bits;
+}
+#endif
+
 }  // namespace stepwell::lane

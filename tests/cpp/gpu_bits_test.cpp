@@ -150,7 +150,7 @@ TEST_F(SimulatedGpu, EveryModeGetsItsKernelAndTheCpusBits) {
   using cuda::ContiguousShape, cuda::Singles, cuda::Update;
   const auto kind_of = [](std::size_t kernel) {
     if (kernel >= Singles::kSize) return "own";
-    return kernel == Singles::kId<Update<ContiguousShape>> ? "contiguous" : "general";
+    return kernel == Singles::kId<Update<ContiguousShape<float>>> ? "contiguous" : "general";
   };
   const auto expected = [](const Rule& rule, const Precision& mode) {
     const auto* adam = std::get_if<rules::Adam>(&rule);

@@ -40,8 +40,10 @@ class OnAnyGpu:
             if make is optim.FTRL and "state_dtype" in options:
                 continue  # It refuses compact state.
             with self.subTest(f"{make.__name__} {settings} {options}"):
-                cpu, gpu = twins((), (0,), (3,), (67, 5), (4099,), (13, 9), (300,), dtype=dtype)
+                shapes = (), (0,), (3,), (67, 5), (4099,), (3, 5, 3, 2), (13, 9), (300,)
+                cpu, gpu = twins(*shapes, dtype=dtype)
                 for params in (cpu, gpu):
+                    params[-3] = Parameter(params[-3].detach().permute(0, 3, 1, 2))
                     params[-2] = Parameter(params[-2].detach().t())
                     params[-1] = Parameter(params[-1].detach()[1:])
                 pair = [make(ps, **settings, **options, loss_scale=3.0) for ps in (cpu, gpu)]
@@ -81,6 +83,21 @@ class OnAnyGpu:
                     optimizer.step()
             assert_same(everything(pair[1]), everything(pair[0]))
 
+    def test_fp16_is_widened_and_rounded_as_pytorch_does(self):
+        """Every finite value, and the numbers around each tie between two."""
+        halves = torch.arange(0, 0x7C00, self.scale, dtype=torch.int16).view(torch.float16)
+        ties = (halves.view(torch.int16) + 1).view(torch.float16).float().clamp(max=2**16)
+        ties = (ties + halves) / 2
+        near = torch.cat([ties, ties.nextafter(0 * ties), ties.nextafter(2 * ties)])
+        for values in (halves, -halves, near, -near):
+            weight = Parameter(torch.zeros(len(values), dtype=torch.float16).cuda())
+            weight.grad_dtype = values.dtype
+            weight.grad = (-values).cuda()
+            optimizer = optim.SGD([weight], lr=1.0)
+            optimizer.step()
+            assert torch.equal(weight.detach().cpu(), values.half())
+            assert torch.equal(optimizer.master_weight(weight).cpu().half(), values.half())
+
     def test_a_thousand_tensors_whose_gradients_stay_move_and_go(self):
         cpu, gpu = twins(*[(1 + i % 300,) for i in range(1000 // self.scale)])
         pair = [optim.AdamW([{"params": ps[::2]}, {"params": ps[1::2]}]) for ps in (cpu, gpu)]
@@ -96,8 +113,11 @@ class OnAnyGpu:
         assert_same(everything(pair[1]), everything(pair[0]))
 
     def test_large_tensors_and_their_norm(self):
-        cpu, gpu = twins((30_000_001 // self.scale**3,), (7,), (5_000_000 // self.scale**3,))
-        pair = [optim.AdamW(params, skip_nonfinite=True) for params in (cpu, gpu)]
+        cpu, gpu = twins((30_000_001 // self.scale**3,), (7,), (20_000_000 // self.scale**3,))
+        pair = [
+            optim.AdamW([{"params": [a, b]}, {"params": [c], **STATES[2]}], skip_nonfinite=True)
+            for a, b, c in (cpu, gpu)
+        ]
         for _ in range(2):
             give_gradients(cpu, gpu)
             for optimizer in pair:
