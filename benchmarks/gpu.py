@@ -48,6 +48,7 @@ class Case(NamedTuple):
     target: float | None = None  # For the peer's time over ours.
     grad_dtype: torch.dtype | None = None
     rule: str = "AdamW"
+    channels_last: bool = False
 
     @property
     def title(self) -> str:
@@ -57,6 +58,9 @@ class Case(NamedTuple):
         if self.workload == "sparse":
             return _sparse_parameter()
         params = make_parameters(self.workload, self.dtype)
+        if self.channels_last:
+            holder = torch.nn.ParameterList(params)
+            holder.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         for param, grad in zip(params, gradients(params), strict=True) if self.grad_dtype else ():
             param.grad = None
             param.grad_dtype = self.grad_dtype
@@ -87,6 +91,7 @@ CASES = [
     Case("gpt2", "bf16, no master, fp32 moments", _NO_MASTER, dtype=_BF16),
     Case("gpt2", "bf16, master, fp32 gradients", {}, dtype=_BF16, grad_dtype=torch.float32),
     Case("gpt2", "fp16, master, bf16 moments", _BF16_STATE, dtype=torch.float16),
+    Case("convolutions", "channels_last, 8-bit moments", _8_BIT, channels_last=True),
     Case("sparse", "lazy AdamW", {"lazy": True}, _SPARSE_ADAM),
 ]
 HEADER = (

@@ -1,10 +1,11 @@
-"""Whole training iterations of a Llama of 171M weights: their time and their peak memory.
+"""Whole training iterations of a Llama: their time and their peak memory.
 
 The two modes of a row take turns in one process, since the same mode's time differs by a tenth
-between processes. For its peak, each mode then runs in a process of its own.
+between processes. For its peak on a CPU, each mode then runs in a process of its own.
 """
 
 import contextlib
+import gc
 import importlib.util
 import multiprocessing
 import sys
@@ -20,14 +21,26 @@ from benchmarks import bf16_products, chart, memory
 from stepwell import optim, trainers
 from stepwell._timing import Comparison, comparison_of
 
-_SIZES = {
-    "hidden_size": 1024,
-    "num_hidden_layers": 12,
-    "num_attention_heads": 16,
-    "intermediate_size": 2816,
-    "vocab_size": 8192,
+# With 171M and 1.1B weights.
+_SIZES: dict[str, dict[str, Any]] = {
+    "cpu": {
+        "hidden_size": 1024,
+        "num_hidden_layers": 12,
+        "num_attention_heads": 16,
+        "intermediate_size": 2816,
+        "vocab_size": 8192,
+        "attn_implementation": "eager",
+    },
+    "cuda": {
+        "hidden_size": 2048,
+        "num_hidden_layers": 22,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 4,
+        "intermediate_size": 5632,
+        "vocab_size": 32000,
+    },
 }
-_TOKENS = 128
+_TOKENS = {"cpu": 128, "cuda": 2048}
 _WARM_UP_ROUNDS = 2
 _MIN_ROUNDS = 9
 _ITERATIONS_FOR_PEAK = 6
@@ -43,6 +56,7 @@ class Mode(NamedTuple):
     autocast: bool = False
     trainer: bool = False  # If so, only the time from the end of backward to that of the step.
     kind: Callable[..., torch.optim.Optimizer] = optim.AdamW
+    device: str = "cpu"
 
 
 class Case(NamedTuple):
@@ -51,7 +65,7 @@ class Case(NamedTuple):
 
     @property
     def title(self) -> str:
-        return f"llama, {self.ours.name}"
+        return f"{'cuda, ' * (self.ours.device == 'cuda')}llama, {self.ours.name}"
 
 
 _FP32 = Mode("PyTorch fused, fp32")
@@ -69,11 +83,16 @@ def _in_backward(mode: Mode) -> Mode:
     return mode._replace(name=f"{mode.name}, in backward", options=options)
 
 
+_IN_BF16 = [
+    Case(mode, _AUTOCAST) for mode in (Mode("autocast", {}, autocast=True), _MASTER, _COMPACT)
+]
+GPU_CASES = [
+    Case(*(mode._replace(device="cuda") for mode in case))
+    for case in (*_IN_BF16, Case(_in_backward(_COMPACT), _AUTOCAST))
+]
 CASES = (
     Case(Mode("fp32", {}), _FP32),
-    Case(Mode("autocast", {}, autocast=True), _AUTOCAST),
-    Case(_MASTER, _AUTOCAST),
-    Case(_COMPACT, _AUTOCAST),
+    *_IN_BF16,
     *(
         Case(_in_backward(mode), mode._replace(name=chart.OURSELVES))
         for mode in (Mode("fp32", {}), _MASTER, _COMPACT)
@@ -83,6 +102,7 @@ CASES = (
         Mode("fp32, Trainer after backward", {}, trainer=True),
         Mode("Trainer's own fused AdamW", trainer=True),
     ),
+    *GPU_CASES * torch.cuda.is_available(),
 )
 HEADER = (
     "| Workload | Ours, ms | Peer | Peer, ms | Peer's time / ours | Our peak, bytes per parameter "
@@ -97,18 +117,19 @@ def _plain_iteration(mode: Mode, model: Any, tokens: torch.Tensor) -> _Iteration
         optimizer = torch.optim.AdamW(params, lr=1e-5, fused=True)
     else:
         optimizer = mode.kind(params, lr=1e-5, max_grad_norm=1.0, **mode.options)
-    uses_bf16 = mode.autocast or mode.dtype == torch.bfloat16
+    uses_bf16 = mode.device == "cpu" and (mode.autocast or mode.dtype == torch.bfloat16)
 
     def iterate() -> float:
         with bf16_products.at_their_best() if uses_bf16 else contextlib.nullcontext():
             start = time.perf_counter()
-            with torch.autocast("cpu", torch.bfloat16, enabled=mode.autocast):
+            with torch.autocast(mode.device, torch.bfloat16, enabled=mode.autocast):
                 loss = model(input_ids=tokens[None], labels=tokens[None]).loss
             loss.backward()
             if mode.options is None:
                 torch.nn.utils.clip_grad_norm_(params, 1.0, foreach=True)
             optimizer.step()
             optimizer.zero_grad()
+            torch.get_device_module(mode.device).synchronize()
             return time.perf_counter() - start
 
     return iterate
@@ -156,13 +177,14 @@ def _training(mode: Mode) -> tuple[_Iteration, int]:
     """An iteration on a new model, and that model's number of weights."""
     import transformers
 
-    config = transformers.LlamaConfig(**_SIZES, use_cache=False, attn_implementation="eager")
+    config = transformers.LlamaConfig(**_SIZES[mode.device], use_cache=False)
     torch.manual_seed(0)
     torch.set_default_dtype(mode.dtype)
-    model = transformers.LlamaForCausalLM(config)
+    with torch.device(mode.device):
+        model = transformers.LlamaForCausalLM(config)
+        tokens = torch.randint(config.vocab_size, (_TOKENS[mode.device],))
     torch.set_default_dtype(torch.float32)
-    build = _trainer_iteration if mode.trainer else _plain_iteration
-    iterate = build(mode, model, torch.randint(config.vocab_size, (_TOKENS,)))
+    iterate = (_trainer_iteration if mode.trainer else _plain_iteration)(mode, model, tokens)
     return iterate, sum(p.numel() for p in model.parameters())
 
 
@@ -175,6 +197,17 @@ def _peak(mode: Mode) -> float:
     for _ in range(_ITERATIONS_FOR_PEAK):
         iterate()
     return (memory.peak() - before) / count
+
+
+def _peak_on_gpu(mode: Mode) -> float:
+    """In bytes per parameter, of what PyTorch has allocated."""
+    gc.collect()
+    before = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    iterate, count = _training(mode)
+    for _ in range(_WARM_UP_ROUNDS):
+        iterate()
+    return (torch.cuda.max_memory_allocated() - before) / count
 
 
 def _take_turns(case: Case, seconds: float) -> Comparison:
@@ -198,8 +231,11 @@ def run_case(case: Case, seconds: float, *, torch_only: bool) -> Iterator[str]:
     if not all(map(importlib.util.find_spec, ("transformers", "accelerate"))):
         print(f"{case.title} is left out: it needs transformers and accelerate", file=sys.stderr)
         return
-    result = _in_new_process(_take_turns, case, seconds)
-    ours, peer = (_in_new_process(_peak, mode) for mode in case)
+    if case.ours.device == "cuda":
+        result, (ours, peer) = _take_turns(case, seconds), map(_peak_on_gpu, case)
+    else:
+        result = _in_new_process(_take_turns, case, seconds)
+        ours, peer = (_in_new_process(_peak, mode) for mode in case)
     yield (
         f"| {case.title} | {result.ours:.0f} | {case.peer.name} | {result.other:.0f} | {result} "
         f"| {ours:.1f} | {peer:.1f} |"

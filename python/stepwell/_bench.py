@@ -31,6 +31,7 @@ SHAPES: dict[str, list[tuple[int, ...]]] = {
 SHAPES["gpt2 matrices"] = [shape for shape in SHAPES["gpt2"][2:] if shape[1:]]
 SHAPES["width 128"] = [tuple(n * 128 // _WIDTH for n in shape) for shape in SHAPES["gpt2 matrices"]]
 SHAPES["LoRA"] = [(16, _WIDTH), (_WIDTH, 16)] * 96
+SHAPES["convolutions"] = [(512, 512, 3, 3)] * 50
 SHAPES["10 x gpt2"] = SHAPES["gpt2"] * 10
 
 

@@ -7,6 +7,7 @@ import argparse
 import functools
 import os
 import re
+import shlex
 import shutil
 import signal
 import subprocess
@@ -33,14 +34,16 @@ class Stage(NamedTuple):
     seconds: float
     each: float  # Seconds for one case.
     is_parallel: bool = True
+    also: tuple[str, ...] = ()  # Modules of tests beside the one of its own name.
 
 
 # In their order. A benchmark needs the GPU to itself.
 STAGES = {
     "build": Stage(300, 300, is_parallel=False),
-    "bits": Stage(100, 80),
-    "bench": Stage(180, 40, is_parallel=False),
-    "streams": Stage(60, 40),
+    "bits": Stage(100, 80, also=("masters",)),
+    "bench": Stage(180, 60, is_parallel=False),
+    "streams": Stage(60, 40, also=("settings",)),
+    "cpp": Stage(60, 60),
     "training": Stage(90, 70),
     "jobs": Stage(90, 70),
     "memory": Stage(40, 40, is_parallel=False),
@@ -125,14 +128,24 @@ def build_cases(rehearse):
 def test_cases(stage, rehearse):
     stand_in = {"training": "Rehearsed", "jobs": "Rehearsed", "memory": "Real"}  # The last skips.
     kind = stand_in.get(stage, "Simulated") if rehearse else "Real"
-    module = f"test_gpu_{stage}"
-    names = printed_by(
-        f"import unittest, {module} as tests\n"
-        f"for name in unittest.TestLoader().getTestCaseNames(tests.{kind}): print('found', name)"
+    modules = [f"test_gpu_{name}" for name in (stage, *STAGES[stage].also)]
+    tests = printed_by(
+        "import importlib, unittest\n"
+        f"for module in {modules}:\n"
+        f"    tests = importlib.import_module(module).{kind}\n"
+        "    for name in unittest.TestLoader().getTestCaseNames(tests):\n"
+        f"        print('found', module + '.{kind}.' + name)"
     )
-    return [
-        Case(name, [PYTHON, "-m", "unittest", "-v", f"{module}.{kind}.{name}"]) for name in names
-    ]
+    return [Case(test.split(".")[-1], [PYTHON, "-m", "unittest", "-v", test]) for test in tests]
+
+
+def cpp_cases(rehearse):
+    program = BUILD / "from_cpp"
+    headers = [f"-I{ROOT / 'include'}", f"-I{BUILD / 'generated'}"]
+    sources = [HERE / "from_cpp.cu", BUILD / "libstepwell.a"]
+    build = ["nvcc", "-std=c++20", *headers, *sources, "-Xcompiler=-fopenmp", "-o", program]
+    script = shlex.join(map(str, build)) + ("" if rehearse else f" && {shlex.quote(str(program))}")
+    return [Case("from_cpp", ["sh", "-c", script])]
 
 
 def bench_cases(rehearse):
@@ -143,7 +156,10 @@ def bench_cases(rehearse):
         + "print(gpu.HEADER, gpu.row(gpu.CASES[int(sys.argv[1])], 0.5, sys.argv[2]), sep='\\n')"
     )
     cases = [python_case(t, code, i, "cpu" if rehearse else "cuda") for i, t in enumerate(titles)]
-    return [case for case in cases if "tiny" in case.name] if rehearse else cases
+    if rehearse:
+        return [case for case in cases if "tiny" in case.name]
+    iterations = [PYTHON, "-m", "benchmarks", "cuda", "llama", "--seconds", "2"]
+    return [*cases, Case("cuda, llama", iterations)]
 
 
 def sanitizer_cases(rehearse):
@@ -168,7 +184,12 @@ def run_stage(name, seconds, arguments, logs):
     deadline = time.monotonic() + seconds
     if seconds <= 0:
         return report(Result("all", "not run"))
-    own = {"build": build_cases, "bench": bench_cases, "sanitizers": sanitizer_cases}
+    own = {
+        "build": build_cases,
+        "bench": bench_cases,
+        "cpp": cpp_cases,
+        "sanitizers": sanitizer_cases,
+    }
     try:
         cases = own.get(name, functools.partial(test_cases, name))(arguments.rehearse)
     except ChildProcessError as error:
@@ -206,6 +227,9 @@ def set_environment():
     # Several tests run at once, and each also steps on the CPU.
     os.environ.setdefault("OMP_NUM_THREADS", "2")
     os.environ["HF_HUB_OFFLINE"] = "1"
+    # Each case imports PyTorch, which takes three times as long where it cannot keep its bytecode.
+    os.environ["PYTHONPYCACHEPREFIX"] = str(ROOT / "build/gpu/bytecode")
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 
 def main():

@@ -88,6 +88,12 @@ class Check(unittest.TestCase):
         kept = {"nanobind", *(part.split("/")[0].replace("_", "-") for part in check.HEADERS)}
         assert {name.removeprefix("apache-") for name in names} == kept
 
+    def test_every_test_for_a_real_gpu_has_a_stage(self):
+        files = [path for path in check.HERE.glob("test_*") if "\nclass Real(" in path.read_text()]
+        staged = {name for own, stage in check.STAGES.items() for name in (own, *stage.also)}
+        assert files
+        assert {path.stem.removeprefix("test_gpu_") for path in files} <= staged
+
     def test_the_sanitizers_name_tests_that_exist(self):
         names = " ".join(unittest.TestLoader().getTestCaseNames(test_gpu_bits.Real))
         assert [
@@ -95,7 +101,7 @@ class Check(unittest.TestCase):
         ] == []
 
     def test_every_benchmark_prints_its_row(self):
-        small = {name: [(70, 3)] for name in SHAPES}
+        small = {name: [(70, 3)] for name in SHAPES} | {"convolutions": [(4, 4, 3, 3)]}
         with (
             mock.patch.dict(SHAPES, small),
             mock.patch.multiple(gpu, _COPIED_BYTES=64, _STEPS_PER_WAIT=1, _TABLE_ROWS=64),

@@ -9,7 +9,7 @@ from twins import assert_same, everything, give_gradients, twins
 from stepwell import optim
 
 
-class Masters:
+class OnAnyGpu:
     def stepped(self, dtype, **options):
         cpu, gpu = twins((4099,), (13, 9), (), dtype=dtype)
         pair = [optim.AdamW(params, lr=0.1, **options) for params in (cpu, gpu)]
@@ -45,9 +45,9 @@ class Masters:
         assert_same(everything(gpu), everything(cpu))
 
 
-class TestOnRealGpu(Masters, gpus.OnRealGpu):
+class Real(OnAnyGpu, gpus.OnRealGpu):
     pass
 
 
-class TestOnSimulatedGpu(Masters, gpus.OnSimulatedGpu):
+class Simulated(OnAnyGpu, gpus.OnSimulatedGpu):
     pass

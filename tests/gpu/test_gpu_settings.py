@@ -12,7 +12,7 @@ def on_gpu(number):
     return torch.tensor(number).cuda()
 
 
-class Settings:
+class OnAnyGpu:
     def test_a_filled_setting_counts_after_a_load(self):
         for is_captured_first in (False, True):
             cpu, gpu = twins((300,))
@@ -66,9 +66,9 @@ class Settings:
         assert (lr.item(), group["betas"][0], beta.item()) == (0.5, 0.75, 0.5)
 
 
-class TestOnRealGpu(Settings, gpus.OnRealGpu):
+class Real(OnAnyGpu, gpus.OnRealGpu):
     pass
 
 
-class TestOnSimulatedGpu(Settings, gpus.OnSimulatedGpu):
+class Simulated(OnAnyGpu, gpus.OnSimulatedGpu):
     pass
