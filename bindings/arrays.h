@@ -34,12 +34,6 @@ inline Table::Keys keys_of(const KeyArray& keys) {
   return {reinterpret_cast<const std::uint64_t*>(keys.data()), keys.size()};
 }
 
-template <class Make>
-auto without_gil(Make make) {
-  const WithoutGil unlocked;
-  return make();
-}
-
 /// Runs `make` without the GIL, and hands the vector that it returns to NumPy, without a copy.
 template <class T, class Make>
 Array<T> adopt(Make make) {
@@ -51,6 +45,33 @@ Array<T> adopt(Make make) {
 }
 
 using Floats = Array<const float>;
+
+/// Returns a new NumPy array with a row for each key, which fill(keys, rows) writes without the
+/// GIL.
+template <class Fill>
+nb::object new_rows(const KeyArray& keys, std::int64_t dim, Fill fill) {
+  // Set under the GIL. A thread that waited for a static's initializer would hold it meanwhile.
+  static nb::handle empty, float32;
+  if (!empty) {
+    const nb::module_ numpy = nb::module_::import_("numpy");
+    float32 = numpy.attr("dtype")("float32").release();
+    empty = nb::object(numpy.attr("empty")).release();
+  }
+  const auto rank = static_cast<Py_ssize_t>(keys.ndim());
+  const nb::object shape = nb::steal(PyTuple_New(rank + 1));
+  if (!shape) throw nb::python_error();
+  for (Py_ssize_t i = 0; i <= rank; ++i) {
+    const nb::int_ size(i < rank ? keys.shape_ptr()[i] : dim);
+    PyTuple_SET_ITEM(shape.ptr(), i, size.inc_ref().ptr());
+  }
+  nb::object rows = empty(shape, float32);
+  Py_buffer buffer;
+  if (PyObject_GetBuffer(rows.ptr(), &buffer, PyBUF_WRITABLE) != 0) throw nb::python_error();
+  const std::span out(static_cast<float*>(buffer.buf), keys.size() * static_cast<std::size_t>(dim));
+  PyBuffer_Release(&buffer);  // Nobody else has the array yet.
+  without_gil([&] { fill(keys_of(keys), out); });
+  return rows;
+}
 
 /// Python's handle on a forward pass.
 struct ForwardPass {

@@ -44,6 +44,12 @@ class WithoutGil {
   PyThreadState* outer_;
 };
 
+template <class Make>
+auto without_gil(Make make) {
+  const WithoutGil unlocked;
+  return make();
+}
+
 /// Holds the GIL while it lives, for a callback on the thread that has called us.
 class WithGil {
  public:

@@ -96,10 +96,10 @@ void bind_snapshot(nb::module_& module) {
       .def("copy", [](const Snapshot& s) { return s; })
       .def(
           "lookup",
-          [](const Snapshot& s, const KeyArray& keys, const Array<float>& out) {
-            s.lookup(keys_of(keys), span_of(out));
+          [](const Snapshot& s, const KeyArray& keys) {
+            return new_rows(keys, s.dim(), std::bind_front(&Snapshot::lookup, &s));
           },
-          "keys"_a, "out"_a.noconvert(), Unlocked())
+          nb::sig("def lookup(self, keys: NDArray[numpy.int64], /) -> NDArray[numpy.float32]"))
       .def(
           "contains",
           [](const Snapshot& s, const KeyArray& keys, const Array<bool>& found) {

@@ -130,6 +130,15 @@ void bind_table(nb::module_& module) {
   nb::class_<Table> table(module, "Table");
   table.def(nb::init<std::int64_t, const TableOptions&>(), "dim"_a, "options"_a)
       .def(
+          "read",
+          [](Table& t, const KeyArray& array, bool counts) {
+            return new_rows(array, t.dim(), [&](Table::Keys keys, std::span<float> rows) {
+              counts ? t.pull(keys, rows) : t.lookup(keys, rows);
+            });
+          },
+          nb::sig("def read(self, keys: NDArray[numpy.int64], counts: bool, /) -> "
+                  "NDArray[numpy.float32]"))
+      .def(
           "push",
           [](Table& t, const KeyArray& keys, const Floats& grads, Duplicates duplicates) {
             t.push(keys_of(keys), span_of(grads), duplicates);

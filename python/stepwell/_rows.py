@@ -131,7 +131,7 @@ class Rows(TableSet):
             raise ValueError(f"a {type(self).__name__} cannot take rows from a state_dict()")
         return interruptibly(lambda: Table.deserialize(serialized, self._native.options().dtype))
 
-    def _read(self, keys: ArrayLike, *, counts: bool) -> Floats:
+    def _read(self, keys: ArrayLike, counts: bool) -> Floats:
         with self._checking_arguments():
             keys = as_keys(keys)
             rows = np.empty((*keys.shape, self.dim), np.float32)

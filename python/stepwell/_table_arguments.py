@@ -19,6 +19,7 @@ from stepwell.rules import Rule
 
 Initializer = Constant | Uniform | Normal | TruncatedNormal
 Duplicates = Literal["sum", "mean", "sequential"]
+_INT64, _FLOAT32 = np.dtype(np.int64), np.dtype(np.float32)
 
 
 class _CommonOptions(TypedDict, total=False):
@@ -191,6 +192,8 @@ def _as_array(name: str, values: Any) -> NDArray[Any]:
 
 def as_keys(keys: Any) -> NDArray[np.int64]:
     """Integers of any type as a contiguous int64 array. A uint64 keeps its bits."""
+    if type(keys) is np.ndarray and keys.dtype is _INT64 and keys.flags.carray:
+        return keys
     keys = keeping_nulls(keys)
     array = _as_array("keys", keys)
     if array.dtype.kind in "fO" and not (hasattr(keys, "dtype") or _holds_foreign_arrays(keys)):
@@ -224,10 +227,11 @@ def as_factors(factors: Any, shape: tuple[int, ...]) -> NDArray[np.float32]:
 
 def as_floats(name: str, values: Any, shape: tuple[int, ...]) -> NDArray[np.float32]:
     """The argument `name`, which must have this shape, as a contiguous float32 array."""
-    array = _as_array(name, values)
+    is_ready = type(values) is np.ndarray and values.dtype is _FLOAT32 and values.flags.carray
+    array: NDArray[Any] = values if is_ready else _as_array(name, values)
     # The narrow floats of ml_dtypes, which JAX uses, are of no kind that NumPy knows.
     if array.dtype.kind not in "fiu" and "float" not in array.dtype.name:
         raise TypeError(f"{name} must be real numbers, got {array.dtype}")
     if array.shape != shape:
         raise ValueError(f"{name} must have shape {shape}, got {array.shape}")
-    return np.require(array, np.float32, ["C", "A"])
+    return array if is_ready else np.require(array, np.float32, ["C", "A"])

@@ -62,10 +62,7 @@ class Snapshot(Rows):
 
     def lookup(self, keys: ArrayLike) -> Floats:
         """Returns a copy of the keys' rows, as float32. A key with no row gives zeros."""
-        keys = as_keys(keys)
-        rows = np.empty((*keys.shape, self.dim), np.float32)
-        self._mapped.lookup(keys, rows)
-        return rows
+        return self._mapped.lookup(as_keys(keys))
 
     def contains(self, keys: ArrayLike) -> NDArray[np.bool_]:
         """Whether each key has a row, in the shape of `keys`."""

@@ -38,6 +38,7 @@ __all__ = ["Table"]
 Path = str | os.PathLike[str]
 Progress = Callable[[float], None]
 ExportType = Literal["float32", "float16", "bfloat16", "int8"]
+_DUPLICATES = dict(_native.Duplicates.__members__)
 
 
 class Table(TrainableRows):
@@ -95,19 +96,22 @@ class Table(TrainableRows):
         table._native = native
         return table
 
+    def _read(self, keys: ArrayLike, counts: bool) -> Floats:
+        return self._native.read(as_keys(keys), counts)
+
     def push(self, keys: ArrayLike, grads: ArrayLike, *, duplicates: Duplicates = "sum") -> None:
         """Updates each key's row by the rule. Gradients of keys with no row are dropped.
 
         The gradients of a key that occurs more than once are added up, averaged, or applied one
         after the other, as `duplicates` says. Gradients that are not finite raise ValueError.
         """
-        if duplicates not in _native.Duplicates.__members__:
+        if duplicates not in _DUPLICATES:
             raise ValueError(
                 f"duplicates must be 'sum', 'mean' or 'sequential', got {duplicates!r}"
             )
         keys = as_keys(keys)
         grads = as_floats("grads", grads, (*keys.shape, self.dim))
-        self._native.push(keys, grads, _native.Duplicates[duplicates])
+        self._native.push(keys, grads, _DUPLICATES[duplicates])
 
     def assign(self, keys: ArrayLike, rows: ArrayLike) -> None:
         """Creates rows, or overwrites their weights and keeps their state. The last row wins."""

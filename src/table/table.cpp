@@ -6,6 +6,7 @@
 #include <cmath>
 
 #include "base/checks.h"
+#include "cpu/isa.h"
 #include "rules/select.h"
 #include "stepwell/internal/settings.h"
 #include "table/pass/gradients.h"
@@ -40,10 +41,12 @@ void check_assignment(Table::Keys keys, std::span<const float> rows, std::int64_
   check_finite(call, "rows", rows, keys);
 }
 
-void read_rows(Table* table, Table::Keys keys, bool counts, std::span<float> rows) {
-  check_size({counts ? "Table.pull" : "Table.lookup", nullptr}, "rows", rows.size(), keys,
-             table->dim());
-  detail::embed({&table, 1}, detail::pass_for(keys, table->dim()), counts, rows);
+/// Writes rows [begin, end) of `out`. Row i is the one at slots[places ? places[i] : i].
+void copy_rows(const Store& store, const Slot* slots, const std::uint32_t* places,
+               std::size_t begin, std::size_t end, float* out) {
+  cpu::row_kernels().pool({store.rows.weights(), store.dim, slots, places, nullptr, nullptr,
+                           static_cast<std::int64_t>(begin), static_cast<std::int64_t>(end), out,
+                           store.dim});
 }
 
 /// For a rate that a user has chosen. A schedule down to 0 may end a rounding error below it.
@@ -82,10 +85,33 @@ Table::Table(Table&&) noexcept = default;
 Table& Table::operator=(Table&&) noexcept = default;
 Table::~Table() = default;
 
-void Table::pull(Keys keys, std::span<float> rows) { read_rows(this, keys, true, rows); }
+// These two make no pass, whose allocations would take longer than finding a few keys.
+void Table::pull(Keys keys, std::span<float> rows) {
+  const cpu::DefaultFloatMode mode;
+  check_size({"Table.pull", nullptr}, "rows", rows.size(), keys, dim());
+  Batch batch(keys, dim());
+  const auto lock = store_->lock_to_write();
+  if (keys.empty()) return;
+  Evictor evictor = store_->plan_pull(batch);
+  store_->pull(batch, evictor);
+  for_each_range(keys.size(), work_of(keys.size(), dim()), [&](std::size_t begin, std::size_t end) {
+    copy_rows(*store_, batch.slots.get(), batch.places.get(), begin, end, rows.data());
+  });
+}
 
 void Table::lookup(Keys keys, std::span<float> rows) const {
-  read_rows(const_cast<Table*>(this), keys, false, rows);
+  const cpu::DefaultFloatMode mode;
+  check_size({"Table.lookup", nullptr}, "rows", rows.size(), keys, dim());
+  const auto lock = store_->lock_to_read();
+  for_each_range(keys.size(), work_of(keys.size(), dim()), [&](std::size_t begin, std::size_t end) {
+    Slot slots[4096];
+    for (; begin < end; begin += std::size(slots)) {
+      const auto count = static_cast<std::uint32_t>(std::min(std::size(slots), end - begin));
+      store_->index.find_each(&keys[begin], 0, count,
+                              [&](std::uint32_t i, Entry entry) { slots[i] = entry.slot(); });
+      copy_rows(*store_, slots, nullptr, 0, count, &rows[begin * static_cast<std::size_t>(dim())]);
+    }
+  });
 }
 
 void Table::push(Keys keys, std::span<const float> grads, Duplicates duplicates) {
