@@ -20,21 +20,28 @@ nb::object capsule_of(nb::handle array, bool names_stream) {
   // Trainable tensors refuse to be exported.
   const nb::object plain =
       nb::hasattr(array, key("detach")) ? array.attr(key("detach"))() : nb::borrow(array);
+  // The keywords by whether there is a stream, and whether a version. They are set under the GIL.
+  static nb::handle keywords[2][2], version;
+  if (!version) {
+    keywords[0][1] = nb::make_tuple(key("max_version")).release();
+    keywords[1][0] = nb::make_tuple(key("stream")).release();
+    keywords[1][1] = nb::make_tuple(key("stream"), key("max_version")).release();
+    version = nb::make_tuple(1, 0).release();
+  }
   // -1 asks for no synchronisation. Without it, the producer has the default stream wait for its
   // own.
-  nb::dict options;
-  if (names_stream) options["stream"] = -1;
-  options[key("max_version")] = nb::make_tuple(1, 0);
-  const nb::object method = plain.attr(key("__dlpack__"));
-  const auto call = [&] {
-    return nb::steal(PyObject_VectorcallDict(method.ptr(), nullptr, 0, options.ptr()));
+  const nb::int_ stream(-1);
+  PyObject* const arguments[] = {plain.ptr(), names_stream ? stream.ptr() : version.ptr(),
+                                 version.ptr()};
+  const auto call = [&](bool has_version) {
+    return nb::steal(PyObject_VectorcallMethod(key("__dlpack__").ptr(), arguments, 1,
+                                               keywords[names_stream][has_version].ptr()));
   };
-  nb::object capsule = call();
+  nb::object capsule = call(true);
   if (!capsule &&
       PyErr_ExceptionMatches(PyExc_TypeError)) {  // DLPack's sign of a version below 1.0.
     PyErr_Clear();
-    nb::del(options[key("max_version")]);
-    capsule = call();
+    capsule = call(false);
   }
   if (!capsule) throw nb::python_error();
   return capsule;
@@ -53,18 +60,21 @@ Importer::~Importer() {
 /// The C exchange table exports without allocating. It has no read-only flag, so it serves only the
 /// two libraries whose tensors are known to be writable.
 const Importer::Producer& Importer::add_producer(nb::handle array) {
+  PyTypeObject* const type = Py_TYPE(array.ptr());
+  if (type->tp_name == std::string_view("numpy.ndarray")) {
+    return producers_.emplace_back(Producer{type});
+  }
   // Finding this out takes a tenth of a small call, so it is kept for PyTorch's own two classes.
   static std::array<Producer, 2> of_torch{};
   for (const Producer& known : of_torch) {
-    if (known.type == Py_TYPE(array.ptr())) return producers_.emplace_back(known);
+    if (known.type == type) return producers_.emplace_back(known);
   }
   const auto is_tensor_of = [&](const char* library) {
     const nb::handle module = PyDict_GetItem(PyImport_GetModuleDict(), key(library).ptr());
     return module && nb::hasattr(module, key("Tensor")) &&
            nb::isinstance(array, module.attr(key("Tensor")));
   };
-  Producer producer{Py_TYPE(array.ptr()), nullptr, nullptr, is_tensor_of("torch"),
-                    is_tensor_of("paddle")};
+  Producer producer{type, nullptr, nullptr, is_tensor_of("torch"), is_tensor_of("paddle")};
   producer.names_stream = !producer.is_torch && !producer.is_paddle &&
                           nb::hasattr(array, key("__cuda_array_interface__"));
   constexpr const char* kName = "dlpack_exchange_api";
