@@ -1,5 +1,6 @@
 """The calls of tables and snapshots, beside a dict of row numbers over a NumPy array."""
 
+import itertools
 import os
 import random
 import tempfile
@@ -52,6 +53,32 @@ def _keyed(chance: random.Random, call: str, dtype: str, batch: str) -> Contest:
     return Contest(lambda: read(keys), {_PEER: lambda: setting.rows.take(places(), 0)})
 
 
+def _churn(chance: random.Random, _call: str, dtype: str) -> Contest:
+    """A table in its steady state: a fiftieth of the keys arrive, and as many have grown old."""
+    setting = _Setting(chance, dtype)
+    keys, rows, index, table = setting.keys, setting.rows, setting.index, setting.table
+    ages, size = np.zeros(len(keys), np.int32), len(keys) // 50
+    own, other = (itertools.cycle(range(0, 50 * size, size)) for _ in range(2))
+    values = rows[:size].copy()
+
+    def ours() -> None:
+        first = next(own)
+        table.assign(keys[first : first + size], values)
+        table.evict(49)
+
+    def peer() -> None:
+        first = next(other)
+        index.update(zip(keys[first : first + size].tolist(), itertools.count(first)))
+        rows[first : first + size], ages[first : first + size] = values, 0
+        for key in keys[np.add(ages, 1, out=ages) == 50].tolist():
+            del index[key]
+
+    for _ in range(100):
+        ours()
+        peer()
+    return Contest(ours, {_PEER: peer})
+
+
 def _whole(chance: random.Random, call: str, dtype: str) -> Contest:
     setting = _Setting(chance, dtype)
     table, ages = setting.table, np.zeros(len(setting.keys), np.int32)
@@ -90,4 +117,5 @@ CASES = [
         _keyed, "table", ("lookup", "pull", "push", "assign", "snapshot lookup"), _DTYPES, _BATCHES
     ),
     *product(_whole, "table", ("evict", "keys", "export", "save", "load"), _DTYPES),
+    *product(_churn, "table", ("assign and evict",), _DTYPES),
 ]

@@ -6,6 +6,7 @@
 #include <cstring>
 #include <utility>
 
+#include "cpu/strided.h"
 #include "store/new_file.h"
 #include "store/safetensors.h"
 #include "table/checkpoint/checked_read.h"
@@ -141,8 +142,13 @@ Part write_part(const Store& store, bool changes_only, const std::function<void(
             .rounds = store.rounds,
             .shard = store.shard,
             .updates = store.updates};
-  scan(true, [&](Entry) { ++part.rows; });
-  scan(false, [&](Entry) { ++part.pending; });
+  if (changes_only) {
+    scan(true, [&](Entry) { ++part.rows; });
+    scan(false, [&](Entry) { ++part.pending; });
+  } else {
+    part.rows = static_cast<std::uint64_t>(store.rows.size());
+    part.pending = static_cast<std::uint64_t>(store.pending);
+  }
 
   const std::vector<store::ArraySpec> arrays = arrays_of(part, store.rows.columns());
   std::uint64_t total = 0;
@@ -172,11 +178,12 @@ Part write_part(const Store& store, bool changes_only, const std::function<void(
     // Each row is prefetched, and written only after the next kWaiting rows have been found.
     constexpr std::size_t kWaiting = 32;
     const std::byte* ring[kWaiting] = {};
+    const auto bytes = static_cast<std::uint32_t>(column.bytes());
     std::size_t next = 0;
     const auto pass = [&](const std::byte* row) {
-      __builtin_prefetch(row);
+      if (row) cpu::prefetch_bytes(row, std::min<std::int64_t>(bytes, 256));
       if (const std::byte* due = std::exchange(ring[next++ % kWaiting], row))
-        writer.write(due, column.bytes());
+        writer.write(due, bytes);
     };
     scan(true, [&](Entry entry) { pass(store.rows.at(column, entry.slot())); });
     for (std::size_t i = 0; i < kWaiting; ++i) pass(nullptr);

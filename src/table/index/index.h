@@ -46,6 +46,10 @@ struct alignas(64) Bucket {
     const unsigned i = past_first << (keys[1] != key);
     if (keys[i] == key && slots[i] != kVacant) [[likely]]
       return i;
+    return size();
+  }
+
+  unsigned size() const {
     return 0u + (slots[0] != kVacant) + (slots[1] != kVacant) + (slots[2] != kVacant);
   }
 };
@@ -138,13 +142,21 @@ class Partition {
     }
   }
 
+  /// `visit` must not add or erase keys. How full a bucket is cannot be predicted, so a page's
+  /// entries are first listed without a branch.
   template <class Visit>
   void for_each(Visit visit) const {
-    for (std::uint32_t b = 0; b < buckets_; ++b) {
-      Bucket& bucket = at(b);
-      for (unsigned i = 0; i < Bucket::kEntries && bucket.slots[i] != kVacant; ++i) {
-        visit(Entry{&bucket, i});
+    for (Bucket* const page : std::span(pages_, page_count())) {
+      std::uint8_t places[PagePool::kBuckets * Bucket::kEntries];
+      unsigned count = 0;
+      for (unsigned b = 0; b < PagePool::kBuckets; ++b) {
+        for (unsigned i = 0; i < Bucket::kEntries; ++i) {
+          places[count + i] = static_cast<std::uint8_t>(4 * b + i);
+        }
+        count += page[b].size();
       }
+      for (const unsigned place : std::span(places, count))
+        visit(Entry{page + place / 4, place % 4});
     }
   }
 
@@ -200,13 +212,20 @@ class Index {
 
   void erase(Entry entry);
 
-  /// Erases the entries for which goes(entry) is true. An entry that stays may be visited twice.
-  template <class Goes>
-  void erase_if(Goes goes) {
+  /// Erases the entries for which goes(entry) is true, each after a call of release(entry). `goes`
+  /// is asked repeatedly, and of vacant entries too, so that a bucket takes only one branch.
+  template <class Goes, class Release>
+  void erase_if(Goes goes, Release release) {
+    const auto is_due = [goes](Entry entry) {
+      return unsigned{entry.slot() != kVacant} & unsigned{goes(entry)};
+    };
     for (const Partition& partition : partitions) {
-      for (std::uint32_t b = 0; b < partition.buckets_; ++b) {
-        for (Entry entry{&partition.at(b), 0}; entry.i < Bucket::kEntries; ++entry.i) {
-          while (entry.slot() != kVacant && goes(entry)) erase(entry);
+      for (Bucket* const page : std::span(partition.pages_, partition.page_count())) {
+        for (Bucket* bucket = page; bucket != page + PagePool::kBuckets; ++bucket) {
+          if ((is_due({bucket, 0}) | is_due({bucket, 1}) | is_due({bucket, 2})) == 0) continue;
+          for (Entry entry{bucket, 0}; entry.i < Bucket::kEntries; ++entry.i) {
+            for (; is_due(entry); erase(entry)) release(entry);
+          }
         }
       }
     }

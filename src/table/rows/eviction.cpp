@@ -60,11 +60,9 @@ std::int64_t erase_keys(Store& store, Table::Keys keys) {
 
 std::int64_t evict_unseen(Store& store, std::uint32_t unseen) {
   const std::int64_t before = store.rows.size();
-  store.index.erase_if([&](Entry entry) {
-    const bool goes = store.epoch - entry.seen() >= unseen;
-    if (goes) release(store, entry);
-    return goes;
-  });
+  store.index.erase_if(
+      [unseen, now = store.epoch](Entry entry) { return now - entry.seen() >= unseen; },
+      [&](Entry entry) { release(store, entry); });
   ++store.epoch;
   store.next_generation();
   store.evicted += before - store.rows.size();

@@ -14,9 +14,9 @@ namespace stepwell::table {
 namespace {
 
 /// Sorts the items of one partition into `sorted`. Hashes are uniform, so a counting sort on the
-/// bits below the partition's leaves only tiny groups to be sorted by comparison.
+/// bits below the partition's leaves only a few tiny groups to be sorted by comparison.
 void sort_by_hash(ExportItems items, std::vector<ExportItem>& sorted) {
-  const auto groups = static_cast<std::uint32_t>(items.size() + 1);
+  const auto groups = static_cast<std::uint32_t>(4 * items.size() + 1);
   const auto group_of = [&](ExportItem item) {
     return home_of(item.hash << kPartitionBits, groups);
   };
@@ -25,8 +25,9 @@ void sort_by_hash(ExportItems items, std::vector<ExportItem>& sorted) {
   std::partial_sum(next.begin(), next.end(), next.begin());
   sorted.resize(items.size());
   for (const ExportItem item : items) sorted[next[group_of(item)]++] = item;
-  for (std::uint32_t group = 0, begin = 0; group < groups; begin = next[group++]) {
-    if (next[group] - begin < 2) continue;
+  for (std::size_t i = 1; i < sorted.size(); ++i) {
+    if (sorted[i - 1].hash < sorted[i].hash) continue;
+    const std::uint32_t group = group_of(sorted[i]), begin = group == 0 ? 0 : next[group - 1];
     std::ranges::sort(sorted.begin() + begin, sorted.begin() + next[group], {}, &ExportItem::hash);
   }
 }
