@@ -19,16 +19,23 @@ NewFile::~NewFile() {
   if (is_temporary_) unlink(file_.path().c_str());
 }
 
-/// The final sync cannot be interrupted. To keep it short, this starts writing each stretch to the
-/// disk as soon as it is complete, after waiting for the stretch before.
+/// Starts to write each stretch back as soon as it is complete, so that the disk works while the
+/// caller prepares more. The final sync cannot be interrupted. To keep it short, this also waits
+/// for the disk after every kMaxBacklog bytes.
 void NewFile::write(Bytes bytes) {
-  constexpr std::size_t kStretchBytes = 64 * io::kBufferBytes;
+  constexpr std::uint64_t kStretchBytes = 1 << 20, kMaxBacklog = 64 * kStretchBytes;
   file_.write(bytes);
-  unflushed_ += bytes.size();
-  if (unflushed_ < kStretchBytes) return;
-  unflushed_ = 0;
-  const int result = sync_file_range(file_.descriptor(), 0, 0,
-                                     SYNC_FILE_RANGE_WAIT_BEFORE | SYNC_FILE_RANGE_WRITE);
+  size_ += bytes.size();
+  // Whole stretches only: a write to a page that is on its way may have to wait for it.
+  const std::uint64_t end = size_ - size_ % kStretchBytes;
+  if (end == started_) return;
+  const bool waits = end - awaited_ >= kMaxBacklog;
+  if (waits) awaited_ = end;
+  const std::uint64_t begin = waits ? 0 : started_;
+  started_ = end;
+  const int result = sync_file_range(
+      file_.descriptor(), static_cast<off_t>(begin), static_cast<off_t>(end - begin),
+      SYNC_FILE_RANGE_WRITE | (waits ? SYNC_FILE_RANGE_WAIT_BEFORE : 0));
   // A failed write is reported only once, so the final sync would not see it. The other errors
   // mean that this file system does not support the call.
   const bool unsupported = errno == ENOSYS || errno == EINVAL || errno == ESPIPE ||
@@ -45,7 +52,7 @@ void NewFile::commit() {
 Writer::Writer(std::function<void(Bytes)> sink)
     : sink_(std::move(sink)), buffer_(io::kBufferBytes) {}
 
-void Writer::write(const void* data, std::size_t size) {
+void Writer::write_in_parts(const void* data, std::size_t size) {
   for (Bytes rest(static_cast<const std::byte*>(data), size); !rest.empty();) {
     if (used_ == buffer_.size()) flush();
     const std::size_t count = std::min(rest.size(), buffer_.size() - used_);

@@ -1,6 +1,8 @@
 // Writing a file that appears whole or not at all.
 #pragma once
 
+#include <cstring>
+
 #include "io/file.h"
 
 namespace stepwell::store {
@@ -32,7 +34,8 @@ class NewFile {
   fs::path path_;
   io::File file_;
   bool is_temporary_ = true;
-  std::size_t unflushed_ = 0;  // Bytes since the system was last told to write back.
+  std::uint64_t size_ = 0;
+  std::uint64_t started_ = 0, awaited_ = 0;  // The sizes at which write-back last began, and ended.
 };
 
 /// Gathers small writes in a buffer, which it passes to `sink` when full and at flush().
@@ -40,7 +43,11 @@ class Writer {
  public:
   explicit Writer(std::function<void(Bytes)> sink);
 
-  void write(const void* data, std::size_t size);
+  void write(const void* data, std::size_t size) {
+    if (size == 0 || size > buffer_.size() - used_) return write_in_parts(data, size);
+    std::memcpy(buffer_.data() + used_, data, size);
+    used_ += size;
+  }
   void write(std::string_view text) { write(text.data(), text.size()); }
   void flush();
 
@@ -49,6 +56,8 @@ class Writer {
   std::uint32_t checksum() const { return checksum_; }
 
  private:
+  void write_in_parts(const void* data, std::size_t size);
+
   std::function<void(Bytes)> sink_;
   std::vector<std::byte> buffer_;
   std::size_t used_ = 0;
