@@ -1,9 +1,10 @@
 // The dense update: one pass that decodes, applies the rule and encodes again. It is part of
 // cpu/kernels.cpp, and so compiled for each instruction set.
 //
-// A rule has a loop for fp32, one for fp64, and one for all the usual mixtures of formats. In the
-// last, each block branches to the code for its gradient, weight and moments. The processor
-// predicts those branches, so that is as fast as a loop for each mixture, with far less code.
+// A rule has a loop for fp32, one for fp64, one for masters, and one for all the usual mixtures of
+// formats. In the last two, each block branches to the code for its gradient, weight and moments.
+// The processor predicts those branches, so that is as fast as a loop for each mixture, with far
+// less code.
 #pragma once
 
 #include "cpu/split_block.h"
@@ -47,6 +48,14 @@ struct MixedFormats {
 struct SplitFormats : PlainFormats<float> {
   using Weights = TypeList<format::Split>;
   using Grads = TypeList<format::Nearest<format::Bf16>>;
+};
+
+/// Whole fp32 masters beside fp32 moments. Nothing is rounded at random, so no element changes
+/// lanes.
+struct MasterFormats : PlainFormats<float> {
+  using Weights = TypeList<format::Tracked<format::Bf16>, format::Tracked<format::Fp16>,
+                           format::Mastered<format::Bf16>, format::Mastered<format::Fp16>>;
+  using Grads = FloatGradients;
 };
 
 template <class Rule, class Formats>

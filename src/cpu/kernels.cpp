@@ -118,6 +118,7 @@ constexpr Kernels make_kernels() {
     list_loop<Rule, PlainFormats<float>>(entries);
     list_loop<Rule, PlainFormats<double>>(entries);
     if constexpr (kVectorBytes == 32) list_loop<Rule, SplitFormats>(entries);
+    list_loop<Rule, MasterFormats>(entries);
     list_loop<Rule, MixedFormats>(entries);
   });
   format::All::for_each([&]<class Format>() {

@@ -55,7 +55,7 @@ struct FusedUpdate {
 /// The loops of one instruction set, indexed by the ids of rules and formats.
 struct Kernels {
   /// Each rule's first is for fp32 throughout. Those that a rule does not need take no formats.
-  FusedUpdate update[rule::All::kSize][6];
+  FusedUpdate update[rule::All::kSize][7];
 
   /// Between a format and plain values. Decoding prefetches the next `count` elements.
   /// `has_cut` is null, or has the flag of Block8::top_of() for each block.
