@@ -1,5 +1,6 @@
 #include "cpu/executor.h"
 
+#include <bit>
 #include <cfloat>
 #include <cstring>
 
@@ -103,17 +104,28 @@ void Executor::check_scalars(const Job& job) const {
 }
 
 void Executor::sum_sparse_rows(Job& job, SparseRows& rows) const {
-  const plan::SparseGradient& given = *job.sparse;
-  rows.entries.resize(static_cast<std::size_t>(given.count));
+  const plan::SparseGradient given = *job.sparse;
+  const std::int64_t height = job.height;
+  const auto bits_of = [](std::int64_t x) { return int(std::bit_width(std::uint64_t(x))); };
+  // Rows of no elements are only checked.
+  const std::int64_t kept = job.size > 0 ? given.count : 0;
+  const int position_bits = rows.position_bits = bits_of(kept);
+  if (position_bits + bits_of(height) > 64) {
+    plan_->call->refuse({plan_->names.grad, job.id}, "has too many entries, ", kept, ", for ",
+                        height, " rows: their product must be below 2^62");
+  }
+  rows.entries.resize(static_cast<std::size_t>(kept));
+  SparseRows::Entry* const entries = rows.entries.data();
+  const auto refuse_row = [&](std::int64_t row, std::int64_t i) __attribute__((noinline)) {
+    plan_->call->refuse({plan_->names.grad, job.id}, "names row ", row, " at position ", i,
+                        ", but the weight has ", height, " rows");
+  };
   for (std::int64_t i = 0; i < given.count; ++i) {
     const std::byte* at = given.rows + i * given.row_step;
     const std::int64_t row = given.rows_dtype == DType::int32 ? base::read_as<std::int32_t>(at)
                                                               : base::read_as<std::int64_t>(at);
-    if (row < 0 || row >= job.height) {
-      plan_->call->refuse({plan_->names.grad, job.id}, "names row ", row, " at position ", i,
-                          ", but the weight has ", job.height, " rows");
-    }
-    rows.entries[static_cast<std::size_t>(i)] = {row, i};
+    if (row < 0 || row >= height) refuse_row(row, i);
+    if (i < kept) entries[i] = static_cast<SparseRows::Entry>(row) << position_bits | i;
   }
   rows.values = {given.values, given.format, &given.walks};
   rows.height = job.height;

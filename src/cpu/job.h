@@ -21,7 +21,9 @@ struct Job : plan::Job {
   const SparseRows* summed;      // The summed rows of a sparse gradient. Null for a dense one.
   std::uint32_t checksum_terms;  // Their sum so far, to which all threads add.
   std::int64_t origin = 0;       // In a panel: the index in the tensor of its first element.
+  const std::uint32_t* pairs = nullptr;  // In a panel of sparse rows; see Draws.
 
+  Draws draws_at(std::int64_t element) const { return {draw_key, origin + element, pairs}; }
   bool is_lazy() const { return summed && summed->lazy; }
   bool writes_weight() const { return work != rule::Work::average && work != rule::Work::checksum; }
 

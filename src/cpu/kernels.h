@@ -27,6 +27,9 @@ struct Scalars {
 struct Draws {
   std::uint32_t key;
   std::int64_t first;
+  /// Null, unless the elements were gathered from all over the tensor. Then it has the number in
+  /// the tensor of each pair of them, and `first` counts the gathered elements.
+  const std::uint32_t* pairs = nullptr;
 };
 
 /// How far the update prefetches in each stream, in elements.

@@ -19,11 +19,10 @@ class Panel {
   bool take(const Job& job, std::int64_t count);
 
   /// Where the panel that starts at `begin` should end. That need not be at the end of a block.
-  std::int64_t end_after(std::int64_t begin) const {
-    return (begin + kBlock + length_ - 1) / length_ * length_;
-  }
+  std::int64_t end_after(std::int64_t begin) const;
 
-  /// Copies [begin, end) in, and returns a contiguous job that starts at `begin`.
+  /// Copies [begin, end) in, unless it lies within one long run, and returns a contiguous job that
+  /// starts at `begin`.
   Job& open(std::int64_t begin, std::int64_t end);
 
   /// What to prefetch in step with the elements of the open panel.
@@ -43,8 +42,15 @@ class Panel {
   };
 
   void add_parts();
+  std::int64_t long_run() const;
   std::int64_t best_length() const;
-  void copy_rows(bool in) const;
+
+  /// Calls visit(row's number in the gradient, element in the tensor, element in the panel, count).
+  template <class Visit>
+  void for_each_row(Visit visit) const;
+  template <bool kGathers>
+  void copy_rows(const Part& part) const;
+  void list_pairs() const;
 
   std::span<const Part> parts() const { return std::span(parts_).first(part_count_); }
 
@@ -58,6 +64,10 @@ class Panel {
   std::array<Part, 2 * kOperands + 1> parts_;
   std::size_t part_count_ = 0;
   std::int64_t length_ = 0, begin_ = 0, end_ = 0;
+  /// All parts have runs of this many adjacent elements. It is 0 if those are short.
+  std::int64_t run_ = 0;
+  bool is_in_place_ = false;
+  std::uint32_t* pairs_ = nullptr;  // See Draws. Null if the job needs none.
   std::unique_ptr<std::byte, Free> memory_;
   std::int64_t capacity_ = 0;
 };

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cstdint>
-#include <utility>
 #include <vector>
 
 #include "cpu/array.h"
@@ -11,20 +10,21 @@ namespace stepwell::cpu {
 
 /// A row-sparse gradient, and the sums of its duplicate rows.
 struct SparseRows {
-  using Entry = std::pair<std::int64_t, std::int64_t>;  // A row of the weight, and its position.
+  /// A row of the weight in the high bits, and its position in `values` in the low ones.
+  using Entry = std::uint64_t;
 
   Array values;             // As given, in row-major order.
   std::int64_t height = 0;  // Of the weight.
   std::int64_t width = 0;   // Elements per row.
   bool lazy = false;
+  int position_bits = 0;
   std::vector<Entry> entries;  // One for each row of `values`.
 
   // coalesce() fills the rest.
-  std::vector<std::int64_t> rows;    // Distinct, ascending.
-  std::vector<std::size_t> offsets;  // Where each starts in `entries`, and the end.
-  std::vector<std::byte> sums;       // It starts with a row for each, of float or double.
+  std::vector<std::int64_t> rows;  // Distinct, ascending.
+  std::vector<std::byte> sums;     // It starts with a row for each, of float or double.
   std::vector<Entry> spare_entries;
-  std::vector<std::byte> plain_values;  // A copy of `values`, unless they are so already.
+  std::vector<std::byte> plain_values;  // A copy of `values`, if they are strided or fp16.
 
   std::int64_t summed_size() const { return static_cast<std::int64_t>(rows.size()) * width; }
 

@@ -15,6 +15,11 @@ namespace stepwell::cpu::STEPWELL_ISA {
 /// The random bits of one segment of the block that starts at `first`. Formats that round to
 /// nearest ignore them, and the compiler then drops this work.
 STEPWELL_INLINE Words noise_at(Draws draws, std::int64_t first, int segment) {
+  if (draws.pairs) [[unlikely]] {
+    const std::uint32_t* const own = draws.pairs + ((draws.first + first) >> 1);
+    const auto pairs = base::read_as<Words::Raw>(own + std::ptrdiff_t{segment} * Words::kLanes);
+    return format::pair_noise(draws.key, 0, Words::of(pairs));
+  }
   const Words pairs = Words::lane_numbers() + segment * Words::kLanes;
   return format::pair_noise(draws.key, draws.first + first, pairs);
 }

@@ -77,11 +77,6 @@ class Square<T, 1> {
   }
 };
 
-template <bool kGathers>
-STEPWELL_INLINE void transfer_bytes(std::byte* tensor, std::byte* buffer, std::size_t bytes) {
-  std::memcpy(kGathers ? buffer : tensor, kGathers ? tensor : buffer, bytes);
-}
-
 /// Copies a plane that is at least a square's side in both directions. The tensor has `rows`, whose
 /// stride is in bytes, and the buffer has a row of `pitch` bytes for each column.
 template <class T, bool kGathers, std::int64_t kSide>
@@ -101,8 +96,7 @@ class Transposer {
           for (std::int64_t i = r; i < r + height; ++i) {
             std::byte* const row = tensor + i * rows.stride + c * kBytes;
             if (i + kRowsAhead < rows.size) prefetch_bytes(row + kRowsAhead * rows.stride, bytes);
-            transfer_bytes<kGathers>(row, patch + (i - r) * kRowBytes,
-                                     static_cast<std::size_t>(bytes));
+            transfer_run<kGathers>(row, patch + (i - r) * kRowBytes, bytes);
           }
         };
         if constexpr (kGathers) move_rows();
@@ -199,7 +193,7 @@ class WalkCopier {
     if (interleave_ && columns * kBytes >= kMinInterleavedBytes) {
       interleave_(tensor, rows.stride, columns, buffer);
     } else if (columns == 1 && rows.stride == kBytes && rows.size >= kWidest) {
-      transfer_bytes<kGathers>(tensor, buffer, static_cast<std::size_t>(rows.size * kBytes));
+      transfer_run<kGathers>(tensor, buffer, rows.size * kBytes);
     } else if (side >= std::max<std::int64_t>(kWidest, 2)) {
       Transposer<T, kGathers, kWidest>::run(rows, columns, tensor, buffer, pitch);
     } else if (kNarrower < kWidest && side >= kNarrower) {
@@ -208,7 +202,7 @@ class WalkCopier {
       for (std::int64_t c = 0; c < columns; ++c, tensor += kBytes, buffer += pitch) {
 #pragma GCC unroll 4
         for (std::int64_t r = 0; r < rows.size; ++r) {
-          transfer_bytes<kGathers>(tensor + r * rows.stride, buffer + r * kBytes, kBytes);
+          transfer_run<kGathers>(tensor + r * rows.stride, buffer + r * kBytes, kBytes);
         }
       }
     }
@@ -240,6 +234,15 @@ void copy_walk(const Strided& tensor, std::int64_t begin, std::int64_t end, std:
 
 }  // namespace
 
+std::byte* Strided::at(std::int64_t element) const {
+  std::int64_t offset = 0;
+  for (const Axis& axis : *walk) {
+    offset += element % axis.size * axis.stride;
+    element /= axis.size;
+  }
+  return data + offset * bytes;
+}
+
 void Strided::gather(std::int64_t begin, std::int64_t end, std::byte* buffer) const {
   copy_walk<true>(*this, begin, end, buffer);
 }
@@ -248,12 +251,18 @@ void Strided::scatter(std::int64_t begin, std::int64_t end, std::byte* buffer) c
   copy_walk<false>(*this, begin, end, buffer);
 }
 
+std::int64_t Strided::slice() const {
+  std::int64_t count = 1;
+  const std::size_t axis = adjacent_axis(*walk, has_pairs(*walk) ? 2 : 1);
+  for (const Axis& each : std::span(*walk).first(axis)) count *= each.size;
+  return count;
+}
+
 std::int64_t Strided::best_count() const {
   const std::int64_t numbers = has_pairs(*walk) ? 2 : 1;
   const std::size_t axis = adjacent_axis(*walk, numbers);
   if (axis == 0) return 1;
-  std::int64_t within = 1;
-  for (const Axis& each : std::span(*walk).first(axis)) within *= each.size;
+  const std::int64_t within = slice();
   constexpr std::int64_t kFew = 1 << 14;  // Up to this, a copy takes all of the axis.
   const std::int64_t all = (*walk)[axis].size;
   return within * (within * all <= kFew ? all : std::min(all, kBestRun / (numbers * bytes)));

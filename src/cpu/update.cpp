@@ -105,14 +105,8 @@ class Updater {
   std::uint32_t call(UpdateLoop loop, const Job& job, const Streams& at, const Streams& ahead,
                      std::int64_t first, std::int64_t count, Stream average) const {
     if (count <= 0) return 0;
-    return loop({at,
-                 ahead,
-                 count,
-                 &scalars_[job.scalars],
-                 grad_factor_,
-                 {job.draw_key, job.origin + first},
-                 average,
-                 job.formats.data()});
+    return loop({at, ahead, count, &scalars_[job.scalars], grad_factor_, job.draws_at(first),
+                 average, job.formats.data()});
   }
 
   /// Near a tensor's end, prefetching moves on to the start of the next.
@@ -143,9 +137,24 @@ class Updater {
       const std::int64_t row_start = sparse.rows[row] * sparse.width;
       if (row_start >= to) break;
       if (!job.walks) prefetch_after_row(job, row);
-      next_row_ = row;
-      run_tiles(job, std::max(row_start, from), std::min(row_start + sparse.width, to));
+      run_row(job, row, std::max(row_start, from), std::min(row_start + sparse.width, to));
     }
+  }
+
+  /// [begin, end) lies within the gradient's row number `row`. Its whole blocks need no copies.
+  void run_row(const Job& job, std::size_t row, std::int64_t begin, std::int64_t end) {
+    const SparseRows& sparse = *job.summed;
+    const std::int64_t first = round_up(begin), count = round_down(end) - first;
+    next_row_ = row;
+    if (!loop_ || job.walks || count <= 0) return run_tiles(job, begin, end);
+    run_tiles(job, begin, first);
+    Streams at = job.streams_at(first);
+    const std::int64_t rows_absent = sparse.rows[row] - static_cast<std::int64_t>(row);
+    at.of[kGrad] = {job.streams.of[kGrad].main +
+                    (first - rows_absent * sparse.width) * format::kSizes[job.formats[kGrad]].main};
+    if (job.checksum) checksum_terms_ -= loops_.checksum(at.of[kWeight], 0, count);
+    checksum_terms_ += call(loop_, job, at, at, first, count, job.average_at(first));
+    run_tiles(job, first + count, end);
   }
 
   void run_tiles(const Job& job, std::int64_t begin, std::int64_t end) {
@@ -236,8 +245,8 @@ class Updater {
         if (job.is_lazy() && format::kSizes[format].scale) {
           restore_neighbours(format, at.of[i], tile, values_[i]);
         }
-        loops_.encode[format](values_[i].bytes, tile.count, at.of[i],
-                              {job.draw_key, job.origin + tile.first}, i, has_cut);
+        loops_.encode[format](values_[i].bytes, tile.count, at.of[i], job.draws_at(tile.first), i,
+                              has_cut);
       }
     }
   }

@@ -108,6 +108,29 @@ TEST(Layout, AnyStridesGiveTheBitsOfContiguousTensors) {
   }
 }
 
+TEST(Layout, LongRowsWithGapsGiveTheBitsOfContiguousOnes) {
+  std::mt19937 generator(3);
+  for (const Precision& precision : kPrecisions) {
+    for (const Dims& shape : {Dims{150, 256}, Dims{35, 1101}, Dims{5, 8230}}) {
+      const std::vector<double> start = draw_exact(generator, shape[0] * shape[1]),
+                                slope = draw_exact(generator, shape[0] * shape[1]);
+      const auto train = [&](std::int64_t gap, std::int64_t grad_gap) {
+        Permuted weight(precision.weight, shape, {1, 0}, gap),
+            grad(precision.grad, shape, {1, 0}, grad_gap);
+        weight.assign(start);
+        grad.assign(slope);
+        Optimizer optimizer(group_of(rules::AdamW{.lr = 0.02}, precision));
+        optimizer.add(weight.view(), grad.view());
+        for (int step = 0; step < 2; ++step) optimizer.step({.threads = 2});
+        return weight.values();
+      };
+      const std::vector<double> expected = train(0, 0);
+      EXPECT_TRUE(train(3, 0) == expected && train(0, 5) == expected && train(3, 5) == expected)
+          << precision.name << " " << shape[1];
+    }
+  }
+}
+
 TEST(Layout, ChannelsLastIsCopiedInRowMajorOrderOnEveryInstructionSet) {
   const auto check = [&]<class T>(T, std::int64_t positions, std::int64_t channels) {
     const plan::Walk walk{{positions, channels}, {channels, 1}, {3, positions * channels}};
@@ -167,19 +190,44 @@ std::vector<double> train_rows(const Group& group, const Precision& precision, c
 }
 
 TEST(Layout, ASparseGradientGivesTheBitsOfTheDenseOne) {
+  // Rows that share random draws, short ones, long ones that end within blocks, and whole blocks.
+  const Dims shapes[] = {{2500, 5}, {2500, 6}, {120, 700}, {40, 1101}, {130, 256}};
   const Rule some[] = {rules::SGD{.lr = 0.1}, rules::SGD{.lr = 0.1, .weight_decay = 0.1},
                        rules::Adagrad{.lr = 0.1}, rules::Adam{.lr = 0.1}};
   for (const Precision& precision : kPrecisions) {
     for (const Rule& rule : some) {
-      const Dims shape = &rule - some < 2 ? Dims{2500, 5} : Dims{120, 700};
-      SCOPED_TRACE(testing::Message() << precision.name << " " << &rule - some);
-      const Group group = group_of(rule, precision), lazy = group_of(rule, precision, true);
-      const std::vector<double> expected = train_rows(group, precision, shape, false, 0);
-      EXPECT_TRUE(train_rows(group, precision, shape, true, (&rule - some) / 3) == expected);
-      // With gaps, a lazy update takes each row by itself.
-      EXPECT_TRUE(train_rows(lazy, precision, shape, true, 0) ==
-                  train_rows(lazy, precision, shape, true, 1));
+      for (const Dims& shape : shapes) {
+        SCOPED_TRACE(testing::Message()
+                     << precision.name << " " << &rule - some << " " << shape[1]);
+        const Group group = group_of(rule, precision), lazy = group_of(rule, precision, true);
+        const std::vector<double> expected = train_rows(group, precision, shape, false, 0);
+        EXPECT_TRUE(train_rows(group, precision, shape, true, (&rule - some) / 3) == expected);
+        // With gaps, a lazy update takes each row by itself.
+        EXPECT_TRUE(train_rows(lazy, precision, shape, true, 0) ==
+                    train_rows(lazy, precision, shape, true, 1));
+      }
     }
+  }
+}
+
+// Row 7 has half of the entries, and so fills the shares of several threads.
+TEST(Layout, ThreadsSumEachSparseRowOnce) {
+  constexpr std::int64_t kHeight = 3000, kWidth = 6, kCount = 20000;
+  std::mt19937 generator(4);
+  Dims rows(kCount);
+  std::vector<double> expected(kHeight * kWidth);
+  for (std::int64_t& row : rows) {
+    row = generator() % 2 ? 7 : static_cast<std::int64_t>(generator() % kHeight);
+    for (double& value : std::span(expected.begin() + row * kWidth, kWidth)) --value;
+  }
+  for (const int threads : {1, 2, 7}) {
+    Permuted weight(float32, {kHeight, kWidth}, {1, 0}), ones(float32, {kCount, kWidth}, {1, 0});
+    weight.assign(std::vector<double>(kHeight * kWidth, 0));
+    ones.assign(std::vector<double>(kCount * kWidth, 1));
+    Optimizer optimizer(group_of(rules::SGD{.lr = 1}, kPrecisions[0]));
+    optimizer.add(weight.view(), RowSparse{rows, ones.view()});
+    optimizer.step({.threads = threads});
+    EXPECT_TRUE(weight.values() == expected) << threads;
   }
 }
 

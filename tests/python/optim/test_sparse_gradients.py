@@ -17,7 +17,7 @@ def sparse(rows, values, shape):
 @given(
     st.sampled_from(RULES),
     st.sampled_from([torch.float32, torch.float64, torch.complex64, torch.bfloat16, torch.float16]),
-    st.sampled_from([(), (0,), (3,), (64,), (5, 7), (700,)]),
+    st.sampled_from([(), (0,), (3,), (64,), (5, 7), (700,), (1101,)]),
     st.lists(st.lists(st.integers(0, 59), max_size=80), min_size=1, max_size=3),
     st.booleans(),
     st.booleans(),
