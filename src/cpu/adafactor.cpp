@@ -34,7 +34,8 @@ class FactorPasses {
         on_runs_(own_loops_.gradient[job.formats[kGrad]]),
         size_(tensor.end() - tensor.begin()),
         threads_(threads_for(size_, threads)),
-        pieces_(std::clamp<std::int64_t>(size_ / kMinFactorPiece, 1, kMaxFactorPieces)) {}
+        pieces_(std::clamp<std::int64_t>(size_ / kMinFactorPiece, 1, kMaxFactorPieces)),
+        shares_(job.walks ? std::min(pieces_, 2 * std::int64_t{threads_}) : pieces_) {}
 
   void run(plan::FactorPass pass) const {
     using enum plan::FactorPass;
@@ -59,16 +60,16 @@ class FactorPasses {
   /// Calls visit(from, to) for each piece's share of `count` things.
   template <class Visit>
   void share_out(std::int64_t count, Visit visit) const {
-    const std::int64_t pieces = std::min(pieces_, count);
+    const std::int64_t pieces = std::min(shares_, count);
     for_each_piece(pieces, [&](std::int64_t piece) {
       visit(count * piece / pieces, count * (piece + 1) / pieces);
     });
   }
 
   /// The first element of a piece of the slab.
-  std::int64_t start_of(std::int64_t piece) const {
-    if (piece == pieces_) return tensor_.end();
-    return std::max(tensor_.begin(), (tensor_.begin() + size_ / pieces_ * piece) & -kTile);
+  std::int64_t start_of(std::int64_t piece, std::int64_t pieces) const {
+    if (piece == pieces) return tensor_.end();
+    return std::max(tensor_.begin(), (tensor_.begin() + size_ / pieces * piece) & -kTile);
   }
 
   /// Calls visit(run, offset from `values`) for each row's share of `count` elements, with `at` on
@@ -88,6 +89,11 @@ class FactorPasses {
   template <class Visit>
   void read_runs(std::int64_t begin, std::int64_t end, Visit visit) const {
     GradientWindow grad(job_.array(kGrad), end);
+    read_runs(grad, begin, end, visit);
+  }
+
+  template <class Visit>
+  void read_runs(GradientWindow& grad, std::int64_t begin, std::int64_t end, Visit visit) const {
     Cursor at = Cursor::at(tensor_, begin);
     const std::int64_t columns = tensor_.columns;
     const std::int64_t span = columns < kSpan ? kSpan / columns * columns : kSpan;
@@ -124,12 +130,13 @@ class FactorPasses {
     if (weighted) std::fill(weighted + from * columns, weighted + to * columns, T{0});
     // Matrices of one band are walked together, as they may be far smaller than a span.
     const std::int64_t together = bands == 1 ? to - from : 1;
+    GradientWindow grad(job_.array(kGrad), start_of_band(to));
     for (std::int64_t band = from; band < to; band += together) {
       const std::int64_t within = band % bands;
       const std::int64_t end = start_of_band(band + together);
       std::int64_t position = start_of_band(band), measured = position;
       double of_weight = 0;
-      read_runs(position, end, [&](const GradientRun& run, const Cursor& at) {
+      read_runs(grad, position, end, [&](const GradientRun& run, const Cursor& at) {
         T* const own = plain + (at.matrix * bands + within) * columns + at.column;
         double& sum = tensor_.sums[tensor_.place_of_row(at.matrix, at.row)];
         sum = (at.column == 0 ? 0 : sum) + on_runs_.add_squares(run, bytes(own));
@@ -284,7 +291,7 @@ class FactorPasses {
       pieces = 0;
     }
     for_each_piece(pieces, [&](std::int64_t piece) {
-      const std::int64_t begin = start_of(piece), end = start_of(piece + 1);
+      const std::int64_t begin = start_of(piece, pieces), end = start_of(piece + 1, pieces);
       sums[piece] = {tensor_.is_matrix ? measure_matrices(begin, end) : measure_vector(begin, end),
                      is_weighted ? 0 : measure_weight(begin, end)};
     });
@@ -360,12 +367,12 @@ class FactorPasses {
     const std::uint32_t key =
         format::draw_key(tensor_.seed, tensor_.id, static_cast<std::uint64_t>(tensor_.step()));
     std::uint32_t terms[kMaxFactorPieces];
-    for_each_piece(pieces_, [&](std::int64_t piece) {
-      terms[piece] = move(start_of(piece), start_of(piece + 1), scalars, key);
+    for_each_piece(shares_, [&](std::int64_t piece) {
+      terms[piece] = move(start_of(piece, shares_), start_of(piece + 1, shares_), scalars, key);
     });
     if (!tensor_.checksum) return;
     auto sum = static_cast<std::uint32_t>(base::read_as<std::uint64_t>(tensor_.checksum));
-    for (std::int64_t piece = 0; piece < pieces_; ++piece) sum += terms[piece];
+    for (std::int64_t piece = 0; piece < shares_; ++piece) sum += terms[piece];
     base::write_as(tensor_.checksum, format::Split::kChecksumMark + sum);
   }
 
@@ -377,6 +384,8 @@ class FactorPasses {
   std::int64_t size_;  // Of the slab.
   int threads_;
   std::int64_t pieces_;
+  /// The pieces of a pass whose result does not depend on them. Strided copies want long ones.
+  std::int64_t shares_;
   double largest_scale_ = tensor_.formula.largest_scale<T>();
 };
 

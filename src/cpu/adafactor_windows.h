@@ -49,17 +49,22 @@ class GradientWindow {
   /// Where element `begin` lies, and up to kSpan - 1 after it.
   const std::byte* open(std::int64_t begin, std::int64_t end) {
     if (!tensor_.walk || tensor_.walk->empty()) return tensor_.data + begin * tensor_.bytes;
-    if (end > end_) {
-      begin_ = begin;
-      end_ = std::min(limit_, begin + kBufferBytes / tensor_.bytes);
-      tensor_.gather(begin_, end_, buffer_);
-    }
+    if (end > end_) refill(begin);
     return buffer_ + (begin - begin_) * tensor_.bytes;
   }
 
  private:
   static constexpr std::int64_t kBufferBytes = 1 << 17;
   static_assert(kBufferBytes >= kSpan * sizeof(double));
+
+  /// Takes whole slices if enough of them fit, as a part of one is copied element by element.
+  void refill(std::int64_t begin) {
+    const std::int64_t room = kBufferBytes / tensor_.bytes;
+    const std::int64_t slice = 2 * tensor_.slice() + kSpan <= room ? tensor_.slice() : 1;
+    begin_ = begin - begin % slice;
+    end_ = std::min((limit_ + slice - 1) / slice * slice, begin_ + room / slice * slice);
+    tensor_.gather(begin_, end_, buffer_);
+  }
 
   Strided tensor_;
   std::int64_t limit_;
