@@ -25,6 +25,11 @@ inline nb::object version_bumper() {
   return nb::module_::import_("torch._C").attr("_increment_version");
 }
 
+/// Each write in place advances it, except one through `.data` or another library.
+inline std::int64_t version_of(nb::handle tensor) {
+  return nb::cast<std::int64_t>(tensor.attr(key("_version")));
+}
+
 /// Records the memory that exporting `tensor` has touched. `shape` is the export's, which lies
 /// inside the TensorImpl, and so tells which of the Python object's first words points to that. The
 /// TensorImpl in turn starts with pointers to its storage, autograd record and version counter. If

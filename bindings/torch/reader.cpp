@@ -51,7 +51,8 @@ void Reader::read_one(const Group& group, std::size_t group_index, std::uint32_t
   read_parameter(group, group_index, param);
 }
 
-const nb::list& Reader::prefetch_updated() const {
+const nb::list& Reader::mark_updated() {
+  cache_.left_at.merge(to_leave_at_);
   for (const auto& [from, to] : weight_lines_) cache_.prefetcher.revisit(from, to);
   return updated_;
 }
@@ -139,6 +140,18 @@ void Reader::read_parameter(const Group& group, std::size_t group_index, nb::han
   if (sharded_) grad = call_.attr("local_gradient")(param);
   read_gradient(group, grad, found_new_tensor_, parameter.grad);
   read_state(group, param, state, parameter);
+  parameter.is_untouched = is_untouched(param, parameter);
+}
+
+/// A write that no version shows leaves the checksum wrong, so that reading the master raises.
+bool Reader::is_untouched(nb::handle param, const Parameter& parameter) {
+  const auto left = cache_.left_at.extract(id_);
+  if (!parameter.grad.rows || !parameter.master_checksum || sharded_ ||
+      parameter.weight.device().type != DeviceType::cpu)
+    return false;
+  const std::int64_t version = version_of(param);
+  to_leave_at_[id_] = version + 1;
+  return left && left.mapped() == version && !found_new_tensor_;
 }
 
 /// For a parameter without a gradient. It may lack all other state.

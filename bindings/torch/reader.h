@@ -5,6 +5,7 @@
 // tensor, the reader asks Python: `call` is the Call of python/stepwell/optim/_call.py.
 #pragma once
 
+#include <map>
 #include <string>
 #include <vector>
 
@@ -38,6 +39,8 @@ struct ReaderCache {
   std::vector<StateKeys> keys;
   ObjectPrefetcher prefetcher;
   bool expects_sparse = false;
+  /// By id, the versions at which the last step left bf16 weights with sparse gradients.
+  std::map<std::uint32_t, std::int64_t> left_at;
 };
 
 /// It serves one step, and keeps all tensors alive until it is destroyed.
@@ -62,7 +65,7 @@ class Reader {
 
   /// Returns the parameters that have a gradient, and prefetches their objects: the caller is about
   /// to advance their version counters, and the update has pushed those out of the cache.
-  const nb::list& prefetch_updated() const;
+  const nb::list& mark_updated();
 
   Importer& importer() { return importer_; }
   std::string name_of(std::size_t id) const;
@@ -78,6 +81,7 @@ class Reader {
   bool view_rows(nb::handle grad, Gradient& out);
   void read_gradient(const Group& group, nb::handle grad, bool is_new, Gradient& out);
   void read_state(const Group& group, nb::handle param, nb::handle state, Parameter& parameter);
+  bool is_untouched(nb::handle param, const Parameter& parameter);
   bool try_state(nb::handle state, Parameter& parameter);
   void find_keys(const Group& group, const TensorView& weight);
 
@@ -91,6 +95,7 @@ class Reader {
   std::vector<TableParameter> tables_;
   nb::list updated_;
   std::vector<std::pair<std::size_t, std::size_t>> weight_lines_;  // In the prefetcher.
+  std::map<std::uint32_t, std::int64_t> to_leave_at_;
   nb::handle gpu_parameter_;
 
   // About the parameter at hand.

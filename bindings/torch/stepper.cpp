@@ -160,7 +160,7 @@ class Stepper {
     if (!next.skipped) publish_group_state(groups_, group_dicts);
     if (begun && begun->measures()) publish_squares(begun->squares(), group_dicts);
     for (const nb::handle write : pending) write();
-    if (wrote) bump_versions_(reader.prefetch_updated());
+    if (wrote) bump_versions_(reader.mark_updated());
     return reader.found_a_gradient();
   }
 
@@ -214,7 +214,7 @@ class Stepper {
       }
       guard.has_written |= wrote;
       for (std::size_t i = first_write; i < pending.size(); ++i) pending[i]();
-      if (wrote) bump_versions_(reader.prefetch_updated());
+      if (wrote) bump_versions_(reader.mark_updated());
       param.attr("grad") = nb::none();
     }
   }

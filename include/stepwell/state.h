@@ -124,6 +124,9 @@ struct Parameter {
   TensorView master_checksum = {};
   /// Leaves the gradient out of the norm, where one of the Peers adds the same one to it.
   bool outside_norm = false;
+  /// Says that nothing has written the weight since `master_checksum` was left. Only then can a
+  /// step that is not lazy pass over the rows that a sparse gradient leaves as they are.
+  bool is_untouched = false;
 };
 
 /// One of the tensors that a StateSpec asks for.

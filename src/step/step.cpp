@@ -198,7 +198,8 @@ class StepBinder final : public Binder {
       const Parameter& parameter = parameters_[i];
       fingerprint.add(id_at(i) | std::uint64_t{parameter.outside_norm} << 32 |
                       std::uint64_t{has_gradient(parameter)} << 33 |
-                      std::uint64_t{bool(parameter.average)} << 34);
+                      std::uint64_t{bool(parameter.average)} << 34 |
+                      std::uint64_t{parameter.is_untouched} << 35);
       fingerprint.add(parameter.group);
       if (parameter.group >= groups_.size() || !takes_part(parameter, groups_[parameter.group])) {
         continue;
@@ -239,6 +240,7 @@ class StepBinder final : public Binder {
         continue;
       }
       if (!previous || previous->group != parameter.group ||
+          previous->is_untouched != parameter.is_untouched ||
           previous->weight.dtype() != parameter.weight.dtype() || rule::is_adafactor(group.rule)) {
         recipe = recipe_for(group, parameter);
       }
@@ -271,7 +273,8 @@ class StepBinder final : public Binder {
                         .state = state_spec(group, weight, parameter.weight.shape().size()),
                         .schedule = static_cast<std::uint32_t>(parameter.group)};
     // The checksum of a split master covers all rows, of which the user may have overwritten any.
-    recipe.lazy |= rests(group) && recipe.weight_format != format::kId<format::Split>;
+    recipe.lazy |= rests(group) &&
+                   (recipe.weight_format != format::kId<format::Split> || parameter.is_untouched);
     rule::select_for_tensors(group.rule,
                              [&]<class R>(const auto&) { recipe.rule = rule::All::kId<R>; });
     return recipe;

@@ -118,3 +118,26 @@ def test_a_gradient_that_is_sparse_in_two_dimensions():
     weight.grad = torch.sparse_coo_tensor([[0], [3]], [1.0], (3, 3), check_invariants=False)
     with pytest.raises(ValueError, match="index out of range"):
         optim.SGD([weight]).step()
+
+
+@pytest.mark.parametrize("name", ["SGD", "Adagrad"])
+def test_a_bf16_master_follows_overwritten_rows_as_under_the_dense_gradient(name):
+    torch.manual_seed(0)
+    start = torch.randn(300, 24).bfloat16()
+    sparse, dense = Parameter(start.clone()), Parameter(start.clone())
+    pair = [getattr(optim, name)([p], lr=0.01, skip_nonfinite=True) for p in (sparse, dense)]
+    for step in range(9):
+        rows, values = torch.randperm(300)[None, :20], torch.randn(20, 24).bfloat16()
+        if step in (3, 6):
+            with torch.no_grad():
+                sparse[step * 10 :] *= 2
+                dense[step * 10 :] *= 2
+        if step == 6:  # The step after a write is skipped.
+            values[0, 0] = torch.nan
+        sparse.grad = torch.sparse_coo_tensor(rows, values, start.shape, check_invariants=True)
+        dense.grad = sparse.grad.to_dense()
+        for optimizer in pair:
+            optimizer.step()
+        if step != 6:
+            assert torch.equal(pair[0].master_weight(sparse), pair[1].master_weight(dense))
+            assert_same(pair[0].state[sparse], pair[1].state[dense])
