@@ -315,12 +315,11 @@ class Real(OnAnyGpu, gpus.OnRealGpu):
 
     def test_the_docs_code_runs(self):
         page = (Path(__file__).parents[2] / "docs" / "gpu.md").read_text()
-        model = torch.nn.Linear(1, 1, bias=False).cuda()
-        before, model.weight.grad = model.weight.item(), torch.ones_like(model.weight)
+        model = torch.nn.Linear(64, 1).cuda()
+        before = model.bias.item()
         names = {"torch": torch, "stepwell": stepwell, "model": model}
-        names["train_one_step"] = lambda: names["optimizer"].step()
         exec(page.split("```py\n")[1].split("```")[0], names)
-        assert abs(before - model.weight.item() - 4e-4) < 1e-5
+        assert abs(before - model.bias.item() - 4e-4) < 1e-5
 
     @unittest.skipUnless(importlib.util.find_spec("cupy"), "CuPy is not installed")
     def test_cupy_on_its_own_stream(self):
