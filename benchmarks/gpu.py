@@ -60,7 +60,7 @@ class Case(NamedTuple):
         params = make_parameters(self.workload, self.dtype)
         if self.channels_last:
             holder = torch.nn.ParameterList(params)
-            holder.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+            holder.to(memory_format=torch.channels_last)
         for param, grad in zip(params, gradients(params), strict=True) if self.grad_dtype else ():
             param.grad = None
             param.grad_dtype = self.grad_dtype
