@@ -117,7 +117,7 @@ void sum_share(SparseRows& sparse, const std::byte* values, Share share, std::si
     const std::uint64_t row = entries[e] >> shift;
     *rows++ = static_cast<std::int64_t>(row);
     Lanes<Sum, Value>::template add_row<true>(take(e), sum, width);
-    while (++e < end && entries[e] >> shift == row) {
+    for (++e; e < end && entries[e] >> shift == row; ++e) {
       Lanes<Sum, Value>::template add_row<false>(take(e), sum, width);
     }
   }

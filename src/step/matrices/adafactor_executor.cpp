@@ -181,7 +181,8 @@ void AdafactorExecutor::apply(const plan::Verdict& verdict) {
     round.clear();
     do {
       round.push_back({at->job, ready(*at, verdict.grad_factor)});
-    } while (++at != members_.end() && at->scratch_offset != 0);
+      ++at;
+    } while (at != members_.end() && at->scratch_offset != 0);
     apply(first, round);
   }
 }
