@@ -127,17 +127,15 @@ class Block<Format, float, Order::even_odd> {
     return base::read_as<Scale>(scale_) >> Format::kDroppedBits;
   }
 
+  /// Every block's first step needs these.
   STEPWELL_INLINE format::Peaks peaks() const {
-    std::uint16_t points[kBlock];
+    format::PeaksOf<Shorts> all;
 #pragma GCC unroll 8
-    for (int s = 0; s < kSegments<float>; ++s) {
-      base::write_as(points + std::ptrdiff_t{s} * Shorts::kLanes,
-                     Format::grid_point(dithered_[s]).raw);
+    for (const Shorts dithered : dithered_) all.add({Format::grid_point(dithered)});
+    for (unsigned distance = Shorts::kLanes / 2; distance > 0; distance /= 2) {
+      all.add({swap_lanes(all.top, distance), swap_lanes(all.second, distance)});
     }
-    format::Peaks all;
-#pragma GCC unroll 1
-    for (const std::uint16_t point : points) all.add({point});
-    return all;
+    return {all.top.raw[0], all.second.raw[0]};
   }
 
   STEPWELL_INLINE std::byte* address(int segment) const {

@@ -22,17 +22,20 @@ namespace stepwell::format {
 inline constexpr std::int64_t kBlock = 64;
 
 /// The largest grid point of some elements, and the largest finite one of the others.
-struct Peaks {
+template <class H>
+struct PeaksOf {
   static constexpr std::uint32_t kInfinity = 0x7f8;
 
-  std::uint32_t top = 0, second = 0;
+  H top = 0, second = 0;
 
-  STEPWELL_INLINE void add(Peaks other) {
-    const std::uint32_t lower = smaller(top, other.top);
-    second = larger(larger(second, other.second), lower < kInfinity ? lower : 0);
+  STEPWELL_INLINE void add(PeaksOf other) {
+    const H lower = smaller(top, other.top);
+    const H if_finite = zero_unless_any(saturating_sub(H(kInfinity), lower), H(0xffff), lower);
+    second = larger(larger(second, other.second), if_finite);
     top = larger(top, other.top);
   }
 };
+using Peaks = PeaksOf<std::uint32_t>;
 
 /// A signed moment has a sign bit and a window of 127 magnitudes; smaller values become zero.
 /// A non-negative moment has a window of 255. Rules divide by it, so a smaller value that is not
@@ -74,15 +77,12 @@ struct Block8 {
   /// all the others. It then ends kHeadroom above the second largest, and the element is cut to
   /// that.
   ///
-  /// - A non-negative moment is cut if it is huge, or has also leapt above the block's old top. So
-  /// an
-  ///   element that is large for good still gets its place within a few steps.
+  /// - A non-negative moment is cut if it is huge, or has also leapt above the block's old top.
+  ///   So an element that is large for good still gets its place within a few steps.
   /// - A signed moment decays fast, so an element that stands alone is nothing unusual. It is cut
-  /// if
-  ///   it is huge, or else its quotient with a moment that has been cut would explode.
+  ///   if it is huge, or else its quotient with a moment that has been cut would explode.
   ///
-  /// `has_cut` starts as false, and passes through the block's moments, the non-negative ones
-  /// first.
+  /// `has_cut` starts as false, and passes through the block's moments, non-negative ones first.
   STEPWELL_INLINE static std::uint32_t top_of(Peaks peaks, std::uint32_t old_top, bool& has_cut) {
     const std::uint32_t top = peaks.top, second = peaks.second;
     if (!may_cut(top, old_top, has_cut)) return top;
