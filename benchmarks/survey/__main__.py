@@ -30,8 +30,10 @@ def _survey(words: Sequence[str], seed: int, seconds: float) -> list[Row]:
 
 
 def _print(rows: list[Row], against: str, worst: int | None) -> None:
-    slower = sum(row.result.ratio < 1 for row in rows)
-    print(f"\n{len(rows)} cases against a {against.lower()}, of which {slower} are slower.\n")
+    if not rows:
+        return
+    slower = sum(round(row.result.ratio, 2) < 1 for row in rows)
+    print(f"\nSlower than the {against.lower()}: {slower} of {len(rows)}.\n")
     print(f"| Case | Ours, µs | {against} | Its time / ours |\n|---|--:|---|--:|")
     for row in sorted(rows, key=lambda row: row.result.ratio)[:worst]:
         print(f"| {row.title} | {1e3 * row.result.ours:.1f} | {row.against} | {row.result} |")
@@ -39,9 +41,11 @@ def _print(rows: list[Row], against: str, worst: int | None) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.survey", description=__doc__)
-    parser.add_argument("words", nargs="*", help="only cases with these words, and without ~these")
+    parser.add_argument("words", nargs="*", help="cases with all these words, and none of ~these")
     parser.add_argument("--seed", type=int, default=0, help="draws the sample and its shapes")
-    parser.add_argument("--seconds", type=float, default=float("inf"), help="stop after this long")
+    parser.add_argument(
+        "--seconds", type=float, default=float("inf"), help="the time for measuring"
+    )
     parser.add_argument("--worst", type=int, metavar="N", help="print only N rows of each table")
     given = parser.parse_args()
     try:

@@ -154,7 +154,7 @@ CASES = product(
     _call,
     "around the step",
     _CALLS,
-    ("fp32", "bf16 with master", "fp16 with master", "bf16 alone and 8-bit state"),
+    ("fp32", "bf16 with master", "fp16 with master", "bf16 without master and 8-bit state"),
     models.WORKLOADS,
     exists=_exists,
 )

@@ -49,9 +49,10 @@ def matching(cases: Sequence[Case], words: Sequence[str]) -> list[Case]:
     """The cases whose titles have each word or phrase, and none of those that start with ~."""
     for word in words:
         pattern = re.compile(rf"(?<!\w){re.escape(word.removeprefix('~'))}(?!\w)", re.IGNORECASE)
+        facets = sorted({facet for case in cases for facet in case.facets})
         cases = [case for case in cases if bool(pattern.search(case.title)) != word.startswith("~")]
-    if not cases:
-        raise ValueError(f"no case has the words {list(words)}")
+        if not cases:
+            raise ValueError(f"no case has the words {list(words)}; for {word!r}, try {facets}")
     return list(cases)
 
 

@@ -125,7 +125,7 @@ CASES = [
         _cpp,
         "C++",
         ("SGD", "AdamW", "Adagrad", "Lion"),
-        ("fp32", "bf16 with master", "bf16 alone and 8-bit state"),
+        ("fp32", "bf16 with master", "bf16 without master and 8-bit state"),
         WORKLOADS,
     ),
 ]

@@ -70,9 +70,9 @@ class Precision(NamedTuple):
 _WEIGHTS = {
     "fp32": (torch.float32, True),
     "bf16 with master": (torch.bfloat16, True),
-    "bf16 alone": (torch.bfloat16, False),
+    "bf16 without master": (torch.bfloat16, False),
     "fp16 with master": (torch.float16, True),
-    "fp16 alone": (torch.float16, False),
+    "fp16 without master": (torch.float16, False),
 }
 _STATES = {"": None, " and bf16 state": torch.bfloat16, " and 8-bit state": torch.int8}
 PRECISIONS = {

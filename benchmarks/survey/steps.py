@@ -27,13 +27,13 @@ class Rule(NamedTuple):
 
 RULES = {
     "SGD": Rule("SGD"),
-    "momentum": Rule("SGD", {"momentum": 0.9}),
+    "SGD with momentum": Rule("SGD", {"momentum": 0.9}),
     "Adam": Rule("Adam"),
     "AdamW": Rule("AdamW"),
     "AMSGrad": Rule("AdamW", {"amsgrad": True}),
     "Adagrad": Rule("Adagrad"),
     "RMSprop": Rule("RMSprop"),
-    "centered": Rule("RMSprop", {"centered": True, "momentum": 0.9}),
+    "centered RMSprop": Rule("RMSprop", {"centered": True, "momentum": 0.9}),
     "Lion": Rule("Lion", peer=None),
     "FTRL": Rule("FTRL", peer=None),
     "schedule-free": Rule("AdamWScheduleFree", peer="schedulefree"),

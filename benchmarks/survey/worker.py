@@ -49,13 +49,14 @@ def rows_of(case: Case, seed: int) -> Iterator[Row]:
 
 def measure(words: Sequence[str], seed: int, seconds: float = math.inf) -> list[Row]:
     """Times one case at least. Each instruction set draws another sample."""
-    deadline = time.perf_counter() + seconds
     from stepwell._bench import Unavailable, check_pytorch
 
     check_pytorch()
     warnings.simplefilter("ignore")
-    chance = random.Random(f"{seed} {stepwell.info()['instruction_set']}")
+    isa = stepwell.info()["instruction_set"]
+    chance = random.Random(f"{seed} {isa}")
     cases, rows, reasons = sample(matching(all_cases(), words), chance), list[Row](), set()
+    deadline = time.perf_counter() + seconds
     for done, case in enumerate(cases):
         if rows and time.perf_counter() > deadline:
             reasons.add(f"{len(cases) - done} of {len(cases)} cases, for lack of time")
@@ -65,5 +66,5 @@ def measure(words: Sequence[str], seed: int, seconds: float = math.inf) -> list[
         except Unavailable as error:
             reasons.add(str(error))
     for reason in sorted(reasons):
-        print(f"Left out: {reason}", file=sys.stderr)
+        print(f"Left out with {isa}: {reason}", file=sys.stderr)
     return rows
