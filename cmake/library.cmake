@@ -4,7 +4,8 @@ stepwell_find_headers(STEPWELL_JSON_INCLUDE_DIR nlohmann/json.hpp nlohmann_json
   "run 'apt-get install nlohmann-json3-dev' or 'pip install nlohmann-json'")
 # xxHash has no package of its own on PyPI that carries its header. Apache Arrow's has a copy.
 stepwell_find_headers(STEPWELL_XXHASH_INCLUDE_DIR xxhash.h pyarrow
-  "run 'apt-get install libxxhash-dev' or 'pip install pyarrow'" arrow/vendored/xxhash)
+  "run 'apt-get install libxxhash-dev' or 'pip install pyarrow', which has a copy"
+  arrow/vendored/xxhash)
 
 # Generates a header that includes every rule, so that a new rule needs no change to the build.
 file(GLOB rule_headers CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR}/src src/rules/*.h)
