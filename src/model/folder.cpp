@@ -19,12 +19,6 @@ namespace fs = std::filesystem;
 /// An empty file that tells a lost manifest from a killed first save.
 constexpr const char* kCommitted = "committed";
 
-/// The file that marks a folder of another format, and what reads that.
-constexpr std::pair<const char*, const char*> kOtherFormats[] = {
-    {"manifest.json", "Table.load()"},
-    {".metadata", "torch.distributed.checkpoint.load()"},
-    {"stepwell-export.json", "Snapshot()"}};
-
 Manifest start_of(const fs::path& manifest) {
   return read_manifest_start(manifest, manifest.parent_path() / kFiles);
 }
@@ -115,11 +109,7 @@ std::optional<fs::path> find_manifest(const fs::path& path) {
     io::refuse(path.string(), "it is damaged: ", kNewest, " is missing",
                advice.empty() ? "; to start afresh, remove the folder" : advice);
   }
-  for (const auto& [name, reader] : kOtherFormats) {
-    if (io::is_there(path / name)) {
-      io::refuse(path.string(), "it has no ", kNewest, ", and seems to be for ", reader);
-    }
-  }
+  store::refuse_other_format(path, kNewest);
   return std::nullopt;
 }
 

@@ -12,7 +12,7 @@
 namespace stepwell::model {
 
 inline constexpr const char* kNewest = "checkpoint.json";
-inline constexpr const char* kFiles = table::kModelFiles;
+inline constexpr const char* kFiles = store::kModelFiles;
 
 /// The manifest that a user's path stands for, or nothing if nothing has been saved there yet.
 std::optional<std::filesystem::path> find_manifest(const std::filesystem::path& path);

@@ -34,7 +34,7 @@ void unpack(std::string_view input) {
   };
   fs::remove_all(folder);
   fs::create_directories(folder);
-  fuzz::write_file(folder / table::kExportManifestName, take());
+  fuzz::write_file(folder / store::kExportManifest, take());
   for (const table::ChainInfo& chain : table::read_export_manifest_in(folder).shards) {
     for (const auto& segment : chain.segments) fuzz::write_file(folder / segment.file, take());
   }
@@ -72,7 +72,7 @@ extern "C" int LLVMFuzzerInitialize(const int* argc, char*** argv) {
     table.assign(std::span(kKeys).last(1), std::span(rows).first(3));
     table.export_to(folder, {.delta = true});
 
-    std::string seed = read_file(folder / table::kExportManifestName);
+    std::string seed = read_file(folder / store::kExportManifest);
     const table::ExportManifest manifest = table::read_export_manifest_in(folder);
     for (const table::SegmentInfo& segment : manifest.shards[0].segments) {
       seed.append(kMark).append(read_file(folder / segment.file));

@@ -104,8 +104,8 @@ Table detail::load_shard(const fs::path& path, Shard shard, const Progress& prog
   std::error_code ignored;
   const bool is_manifest = path.extension() == ".json" && fs::is_regular_file(path, ignored);
   const fs::path folder = is_manifest ? fs::absolute(path).parent_path() : path;
-  const fs::path manifest_path = is_manifest ? path : path / kManifestName;
-  if (!io::is_there(manifest_path)) refuse_model_folder(folder);
+  const fs::path manifest_path = is_manifest ? path : path / store::kTableManifest;
+  if (!io::is_there(manifest_path)) store::refuse_other_format(folder, store::kTableManifest);
   const store::LockedFolder locked(folder, false, poll_of(progress));
   const Manifest manifest = read_manifest_file(manifest_path);
   auto store = build(manifest, shard, manifest_path.string(), progress, dtype,

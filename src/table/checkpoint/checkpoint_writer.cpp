@@ -40,7 +40,7 @@ std::vector<std::string> parts_named_by(const fs::path& manifest) {
   return names;
 }
 
-constexpr store::Layout kTableLayout{.manifest = kManifestName,
+constexpr store::Layout kTableLayout{.manifest = store::kTableManifest,
                                      .marks = {"\"stepwell-table\"", "\"has_lr_factors\":"},
                                      .is_data_file = is_our_part,
                                      .files_of = parts_named_by,
@@ -53,14 +53,14 @@ constexpr store::Layout kTableLayout{.manifest = kManifestName,
 /// part of ours beside it, it counts as ours only if it can be read. Returns the folder.
 fs::path unless_foreign(const fs::path& folder) {
   std::error_code ignored;
-  if (fs::weakly_canonical(folder / kManifestName, ignored).parent_path().filename() ==
-      kModelFiles) {
+  if (fs::weakly_canonical(folder / store::kTableManifest, ignored).parent_path().filename() ==
+      store::kModelFiles) {
     io::refuse(folder.string(), "a model's saves remove the parts in that folder; choose another");
   }
-  if (!io::is_there(folder / kManifestName)) return folder;
+  if (!io::is_there(folder / store::kTableManifest)) return folder;
   const auto is_ours = [&](const std::string& name) { return is_our_part(folder / name); };
   if (std::ranges::none_of(io::names_in(folder), is_ours))
-    read_manifest_file(folder / kManifestName);
+    read_manifest_file(folder / store::kTableManifest);
   return folder;
 }
 
@@ -73,10 +73,10 @@ fs::path unless_foreign(const fs::path& folder) {
 /// the folder holds another table's checkpoint, which a full save would destroy.
 std::vector<Part> parts_of_base(const fs::path& folder, std::span<const SaveState> shards,
                                 const Progress& progress) {
-  if (!io::is_there(folder / kManifestName)) return {};
+  if (!io::is_there(folder / store::kTableManifest)) return {};
   Manifest manifest;
   try {
-    manifest = read_manifest_file(folder / kManifestName);
+    manifest = read_manifest_file(folder / store::kTableManifest);
   } catch (const InvalidArgument& error) {
     throw InvalidArgument(base::join(error.what(), "; a save without `delta` replaces it"));
   }

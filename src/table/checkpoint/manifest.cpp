@@ -90,13 +90,6 @@ std::string Part::file_name() const {
   return base::join("part-", std::setfill('0'), std::setw(6), number, ".safetensors");
 }
 
-void refuse_model_folder(const std::filesystem::path& folder) {
-  if (!io::is_there(folder / kModelFiles)) return;
-  io::refuse(folder.string(),
-             "it holds a model's checkpoint; use checkpoint.load(), or Table.load() ",
-             "on the manifest of one table, which `python -m stepwell inspect` lists");
-}
-
 std::string write_manifest(Manifest& manifest) {
   const TableOptions& options = manifest.options;
   const std::uint64_t version = options.dtype == DType::float32 ? 1 : 2;

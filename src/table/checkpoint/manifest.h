@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "stepwell/internal/shards.h"
+#include "store/markers.h"
 
 namespace stepwell::table {
 
@@ -36,13 +37,7 @@ struct Manifest {
   std::uint32_t checksum = 0;  // Of the JSON text. It also serves as the checkpoint's identity.
 };
 
-inline constexpr const char* kManifestName = "manifest.json";
-/// The folder, within that of a model's checkpoints, of all their data files.
-inline constexpr const char* kModelFiles = "checkpoint-files";
 inline constexpr std::uint64_t kMaxManifestBytes = 1 << 24;
-
-/// For a folder that lacks the manifest that was expected: throws if it has a model's checkpoints.
-void refuse_model_folder(const std::filesystem::path& folder);
 
 /// Returns the JSON text, and sets `manifest.checksum`.
 std::string write_manifest(Manifest& manifest);

@@ -101,12 +101,8 @@ ExportManifest read_export_manifest_file(const std::filesystem::path& path) {
 }
 
 ExportManifest read_export_manifest_in(const std::filesystem::path& folder) {
-  const std::filesystem::path path = folder / kExportManifestName;
-  std::error_code ignored;
-  if (!exists(path, ignored) && exists(folder / kManifestName, ignored)) {
-    io::refuse(folder.string(), "it is a checkpoint, not an export; load it, and export the table");
-  }
-  if (!exists(path, ignored)) refuse_model_folder(folder);
+  const std::filesystem::path path = folder / store::kExportManifest;
+  if (!io::is_there(path)) store::refuse_other_format(folder, store::kExportManifest);
   return read_export_manifest_file(path);
 }
 

@@ -8,10 +8,9 @@
 #include <vector>
 
 #include "stepwell/tensor.h"
+#include "store/markers.h"
 
 namespace stepwell::table {
-
-inline constexpr const char* kExportManifestName = "stepwell-export.json";
 
 /// The manifest from before the last export that replaced a base. It keeps that generation's
 /// segments: on NFS, a server that has mapped a file dies if another host removes it.

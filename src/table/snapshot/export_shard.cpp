@@ -113,7 +113,7 @@ std::string export_locked(const Store& store, const fs::path& folder,
                           const ExportOptions& options) {
   const auto old = options.delta ? previous_export(store, folder) : std::nullopt;
   const bool has_had_one =
-      io::is_there(folder / kExportManifestName) || io::is_there(folder / kPreviousManifestName);
+      io::is_there(folder / store::kExportManifest) || io::is_there(folder / kPreviousManifestName);
   if (options.delta && !old && !options.dtype && has_had_one) {
     io::refuse(folder.string(),
                "its export cannot be read, so its type is unknown; give a dtype to replace it");

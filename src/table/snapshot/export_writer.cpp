@@ -25,14 +25,14 @@ std::vector<std::string> segments_named_by(const fs::path& manifest) {
   return names;
 }
 
-constexpr store::Layout kExportLayout{.manifest = table::kExportManifestName,
+constexpr store::Layout kExportLayout{.manifest = store::kExportManifest,
                                       .marks = {"\"stepwell-export\"", "\"file\":\"rows-"},
                                       .is_data_file = is_segment,
                                       .files_of = segments_named_by};
 
 /// Whether the folder's manifest names, or may name, a segment that is not among `files`.
 bool drops_a_segment(const fs::path& folder, const store::Names& files) {
-  const fs::path manifest = folder / table::kExportManifestName;
+  const fs::path manifest = folder / store::kExportManifest;
   try {
     return !std::ranges::all_of(segments_named_by(manifest),
                                 [&](const std::string& name) { return files.contains(name); });

@@ -307,7 +307,7 @@ def write_manifest(folder, manifest):
 def test_folders_of_other_programs_and_releases_are_left_alone(tmp_path):
     model, optimizer = trained()
     model.rows.table.save(tmp_path / "table")
-    with pytest.raises(ValueError, match=r"seems to be for Table\.load"):
+    with pytest.raises(ValueError, match=r"use Table\.load"):
         load(tmp_path / "table", model, optimizer)
     (tmp_path / "checkpoint.json").write_text('{"epoch": 3}')
     save(tmp_path / "newer", model, optimizer)

@@ -82,7 +82,7 @@ def test_a_tables_calls_refuse_a_models_folders(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     save("", torch.nn.Linear(1, 1), None)
     for read in (Table.load, Snapshot):
-        with pytest.raises(ValueError, match="it holds a model's checkpoint"):
+        with pytest.raises(ValueError, match="seems to hold a model's checkpoint"):
             read(tmp_path)
     for folder in ("checkpoint-files", "checkpoint-files/"):
         with pytest.raises(ValueError, match="choose another"):
@@ -176,5 +176,6 @@ def test_a_snapshot_is_left_out(tmp_path):
     assert other.rows.table is served
     model.rows = other.rows = nn.Embedding(1)
     assert state_of(other, its_optimizer) == state_of(model, optimizer)
-    with pytest.raises(ValueError, match=r"seems to be for Snapshot"):
-        load(tmp_path / "export", model, None)
+    for read in (Table.load, lambda path: load(path, model, None)):
+        with pytest.raises(ValueError, match="seems to hold an export"):
+            read(tmp_path / "export")

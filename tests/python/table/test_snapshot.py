@@ -79,7 +79,7 @@ def test_a_folder_that_is_no_export_is_refused(tmp_path):
     with pytest.raises(FileNotFoundError, match=MANIFEST):
         Snapshot(tmp_path)
     Table(2).save(tmp_path)
-    with pytest.raises(ValueError, match="it is a checkpoint, not an export"):
+    with pytest.raises(ValueError, match="seems to hold a table's checkpoint"):
         Snapshot(tmp_path)
 
 
